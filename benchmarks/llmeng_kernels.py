@@ -1,6 +1,6 @@
-"""Time the in-tree engine's GPU kernels and whole steps, with random weights in the shape of a model.
+"""Time the in-tree engine's GPU kernels, with random weights in the shape of a model.
 
-    python -m benchmarks.llmeng_kernels MODEL_FOLDER attention|gate|sampling|megakernel|steps ...
+    python -m benchmarks.llmeng_kernels MODEL_FOLDER attention|gate|sampling|megakernel ...
 
 Several of these can run at once: they compile side by side, and take turns on the GPU.
 """
@@ -10,7 +10,6 @@ import itertools
 import statistics
 import sys
 import tempfile
-import time
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,21 +23,19 @@ from msgspec.structs import replace
 from engines.llmeng.batch import Batch, Chunk
 from engines.llmeng.config import ModelConfig, read_config
 from engines.llmeng.cuda import megakernel, ops
-from engines.llmeng.cuda.runner import load_cuda_runner
 from engines.llmeng.messages import Sampling
 from engines.llmeng.model import inputs
 from engines.llmeng.model.decoder import Cache
 from engines.llmeng.model.weights import build_weights, random_source
-from engines.llmeng.settings import Settings
 
 BLOCK, BLOCKS, ROWS, CONTEXT = 64, 4700, 256, 8192
 GREEDY = Sampling()
 
 
 @contextmanager
-def own_gpu() -> Iterator[None]:
+def own_gpu(how: int = fcntl.LOCK_EX) -> Iterator[None]:
     with (Path(tempfile.gettempdir()) / "llmeng-gpu.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        fcntl.flock(lock, how)
         yield
         torch.cuda.synchronize()
 
@@ -69,13 +66,13 @@ def compare(cases: dict[str, Callable[[], object]], calls: int = 10) -> None:
             print(f"{name}: {microseconds(work, calls):.1f} us", flush=True)
 
 
-def make_batch(*groups: tuple[int, int, int], sampling: Sampling = GREEDY) -> Batch:
+def make_batch(*groups: tuple[int, int, int], sampling: Sampling = GREEDY, block: int = BLOCK) -> Batch:
     """From (rows, tokens already cached, new tokens) triples."""
     blocks = itertools.count()
     spans = [(start, count) for rows, start, count in groups for _ in range(rows)]
     return [
         Chunk(
-            range(seat, seat + n), start, array("i", itertools.islice(blocks, -(-(start + n) // BLOCK))), seat, sampling
+            range(seat, seat + n), start, array("i", itertools.islice(blocks, -(-(start + n) // block))), seat, sampling
         )
         for seat, (start, n) in enumerate(spans)
     ]
@@ -177,34 +174,8 @@ def time_megakernel(config: ModelConfig) -> None:
         torch.cuda.empty_cache()
 
 
-def steps(config: ModelConfig) -> None:
-    """Wall time for a step, with one batch in flight as in the server, and the kernels that take most of it."""
-    settings = Settings(model="", max_context=CONTEXT, max_running=ROWS, max_batch_tokens=CONTEXT)
-    batches = [[(rows, 639, 1)] for rows in (1, 2, 4, 8, 32)]
-    batches += [[(1, 0, 128)], [(64, 1087, 1), (1, 0, 1024)], [(256, 1087, 1)], [(8, 0, 1024)]]
-    with own_gpu():
-        weights = build_weights(config, random_source("cuda"), CONTEXT, torch.bfloat16, "cuda")
-        _, runner = load_cuda_runner(settings, config, weights, filled_cache(config, BLOCKS))
-        for groups in batches:
-            batch, turns = make_batch(*groups), 8 if len(groups) == 1 and groups[0][0] * groups[0][2] > 128 else 30
-            runner.launch(batch)()
-            began, wait = time.perf_counter(), runner.launch(batch)
-            for _ in range(turns - 1):
-                wait, earlier = runner.launch(batch), wait
-                earlier()
-            wait()
-            print(f"{groups}: {1e6 * (time.perf_counter() - began) / turns:.0f} us", flush=True)
-            if groups[0][0] in (1, 8, 256):
-                with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-                    runner.launch(batch)()
-                for each in sorted(profile.key_averages(), key=lambda each: -each.device_time_total)[:8]:
-                    print(f"  {each.device_time_total:8.0f} us {each.count:4} x {each.key[:50]}")
-        del weights, runner
-        torch.cuda.empty_cache()
-
-
 if __name__ == "__main__":
-    parts = {"attention": attention, "gate": gate, "sampling": sampling, "megakernel": time_megakernel, "steps": steps}
+    parts = {"attention": attention, "gate": gate, "sampling": sampling, "megakernel": time_megakernel}
     if len(sys.argv) < 3 or not set(sys.argv[2:]) <= set(parts):
         sys.exit(__doc__)
     for part in sys.argv[2:]:
