@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from statistics import fmean, median_high
 
+from reports.precision import quantizers
 from reports.ranking import group_by
 from reports.records import Trial
 from reports.results import Agreement
@@ -45,6 +46,10 @@ def _judge(trial: Trial, others: list[Trial]) -> Agreement:
         if other.server.answers_form == trial.server.answers_form and len(other.server.answers or []) == len(answers)
     ]
     excuse = _excuse(trial) if others else "it is the only engine on this model"
+    rounding = quantizers(trial.cell.settings)
+    # Quantization changes answers, which says nothing against an engine without it.
+    if peers and not rounding and not (peers := [peer for peer in peers if not quantizers(peer.cell.settings)]):
+        excuse = excuse or "the others are quantized"
     if excuse or not peers:
         alone = "the others took prompts in a different form" if asked else "no other engine's answers can be compared"
         return Agreement(label=label, model=model, score=None, note=f"Does not apply: {excuse or alone}.")
@@ -55,8 +60,11 @@ def _judge(trial: Trial, others: list[Trial]) -> Agreement:
     agrees = score >= STANDS_OUT_BELOW
     names = ", ".join(name for name, share in shares.items() if (share >= STANDS_OUT_BELOW) == agrees)
     if agrees:
-        return Agreement(label=label, model=model, score=score, note=f"Agrees with {names}.")
+        limit = " These short answers do not show what quantization costs." if rounding else ""
+        return Agreement(label=label, model=model, score=score, note=f"Agrees with {names}.{limit}")
     doubt = "; a third engine would show which is wrong" if len(peers) == 1 else ""
+    if rounding:
+        doubt = f", which {' and '.join(rounding)} may explain"
     note = f"Its greedy answers part from those of {names} almost at once{doubt}."
     return Agreement(label=label, model=model, score=score, note=note, stands_out=True)
 

@@ -19,6 +19,7 @@ from reports.results import CellResult, Results
 from reports.sources import open_source, refuse_overwrite
 from reports.trace import trace_files
 from reports.wording import (
+    describe_acceptance,
     describe_capacity,
     describe_cell,
     describe_load,
@@ -106,11 +107,7 @@ def _markdown(results: Results) -> Files:
     if any(cell.intervals for cell in results.cells):
         notes.append("Ranges are 95% intervals across repeats.")
     notes += [f"Capacity of {c.label} on {c.data} within {c.slo}: {describe_capacity(c)}" for c in results.capacity]
-    notes += [
-        f"Acceptance rate of {describe_cell(cell)}: {cell.metrics.acceptance_rate:.1%} of the drafted tokens"
-        for cell in results.cells
-        if cell.metrics.acceptance_rate is not None
-    ]
+    notes += describe_acceptance(results.cells)
     notes += [f"Not ranked: {label}. {reason}" for label, reason in set_aside(results.cells)]
     notes += scoreboard.notes(results)
     notes += [f"Failed: {failure.label}: {failure.message}" for failure in results.failures]

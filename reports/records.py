@@ -215,6 +215,7 @@ class Evaluation(Struct, kw_only=True):
     context: int
     truncated: int = 0  # prompts that did not fit the context
     marks: list[Mark] = []
+    warnings: list[Finding] = []  # seen by the harness as it asked
 
 
 class Skipped(Struct, frozen=True):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reports import metrics
+from reports.precision import quantizers, speculates
 from reports.records import Floats, Records, Series, Trial
 
 Span = tuple[float, float]
@@ -84,9 +85,8 @@ def _bound_shares(trial: Trial, records: Records, span: Span, work: Floats, outp
     settings = trial.cell.settings | trial.server.effective_settings
     dtype = model.dtype if settings.get("dtype") in _UNSET else settings["dtype"]
     size = _VALUE_BYTES.get(str(dtype).removeprefix("torch."))
-    plain = all(settings.get(key) in _UNSET for key in ("quantization", "speculative")) and (
-        settings.get("data_parallel") in (None, 1) and not re.search(r"(fp|int|q)[48]", str(settings.get("kv_cache")))
-    )
+    plain = not (quantizers(settings) or speculates(settings) or "gguf" in settings)
+    plain = plain and settings.get("data_parallel") in (None, 1)
     if not (peak and size and plain and trial.cell.gpus and model.active_parameters):
         return {}
     gpu_seconds = trial.cell.gpus * (span[1] - span[0])
@@ -95,7 +95,9 @@ def _bound_shares(trial: Trial, records: Records, span: Span, work: Floats, outp
     decoded = np.maximum(output - work, 0)  # the first token comes from the prefill
     attended = (decoded * (prompt + np.maximum(records.output_tokens, 0) / 2)).sum()
     shares = {}
-    if model.kv_values_per_token:
+    # The tokens of a batch go to different experts, and how many a step then reads is not known.
+    idle_experts = (model.parameters or 0) > model.active_parameters + (model.head_parameters or 0)
+    if model.kv_values_per_token and (not idle_experts or metrics.peak_concurrency(records) == 1):
         values = _decode_steps(records, span) * model.active_parameters + attended * model.kv_values_per_token
         shares["bandwidth_share"] = (values * size, gpu_seconds * peak.gigabytes_per_s * 1e9)
     if model.attention_width and size == 2:

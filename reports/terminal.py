@@ -12,7 +12,15 @@ from reports.capacity import speaks_of_the_engine
 from reports.ranking import group_by, leaders, set_aside
 from reports.records import Finding
 from reports.results import CellResult, Results, metric
-from reports.wording import describe_capacity, describe_cell, describe_load, describe_standing, number, printable
+from reports.wording import (
+    describe_acceptance,
+    describe_capacity,
+    describe_cell,
+    describe_load,
+    describe_standing,
+    number,
+    printable,
+)
 
 _COLUMNS = {
     "req/s": "requests_per_s",
@@ -22,7 +30,7 @@ _COLUMNS = {
     "TPOT ms\np50": "tpot_ms.p50",
 }
 _MOST_NAMED = 3
-_ALIKE = ("few_samples", "simulated", "dummy_weights", "estimated_tokens", "unverified")
+_ALIKE = ("few_samples", "simulated", "dummy_weights", "unreal_speculation", "estimated_tokens", "unverified")
 
 
 def print_results(console: Console, results: Results) -> None:
@@ -131,6 +139,7 @@ def _answers(results: Results) -> Iterator[Text]:
         yield plain(f"{standing.model}, {standing.data}", "bold")
         yield from (plain(f"  {line}") for line in describe_standing(standing))
     yield from (plain(f"Not ranked: {label}. {reason}", "yellow") for label, reason in set_aside(results.cells))
+    yield from map(plain, describe_acceptance(results.cells))
     for capacity in results.capacity:
         yield plain(
             f"Capacity of {capacity.label} on {capacity.data} within {capacity.slo}: {describe_capacity(capacity)}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from reports import metrics, pacing, resources, slo
+from reports.precision import speculates
 from reports.records import UNKNOWN, Finding, Ints, Outcome, Records, Run, Server, Trial
 from reports.results import Metrics, Requests
 
@@ -181,6 +182,12 @@ def _stand_ins(trial: Trial) -> Iterator[Finding]:
             "dummy_weights",
             "The weights are random, so answers are not checked and experts are routed unlike a real model's. "
             "Use the real weights for figures that you publish.",
+        )
+    if speculates(trial.cell.settings) and (trial.cell.data.startswith("in_out_") or has_dummy_weights(trial)):
+        yield Finding(
+            "unreal_speculation",
+            "Replies to random prompts, or from random weights, tend to loop, so guesses are accepted at another rate "
+            "than in real use. Measure speculation on real weights, with your own prompts as --data.",
         )
 
 

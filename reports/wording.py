@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from reports.precision import quantizers
 from reports.ranking import LATENCY, Lead, Standing, has_finding
 from reports.records import Cell
 from reports.results import Capacity, CellResult
@@ -19,6 +20,7 @@ _LEAD_CAVEATS = {
     "gpu_shared": "Shared GPU",
     "simulated": "Simulated",
     "dummy_weights": "Dummy weights",
+    "unreal_speculation": "Speculating on random text",
 }
 
 
@@ -95,11 +97,25 @@ def describe_lead(lead: Lead) -> str:
 
 def lead_caveats(lead: Lead) -> list[str]:
     """What must be read with a lead, and of which engines. Saturation is what a throughput lead asks for."""
-    return [
+    caveats = [
         f"{text}: {', '.join(labels)}"
         for code, text in _LEAD_CAVEATS.items()
         if code != "saturated" or lead.path == LATENCY
         if (labels := [cell.label for cell in lead.ranked if has_finding(cell, code)])
+    ]
+    rounding = {cell.label: quantizers(cell.settings) for cell in lead.ranked}
+    if len(set(map(tuple, rounding.values()))) > 1:
+        # A label holds only the settings that varied within one engine.
+        names = (" ".join([name, *(s for s in own if s not in name)]) for name, own in rounding.items() if own)
+        caveats.append(f"Quantized, at a cost in accuracy that `harness eval` measures: {', '.join(names)}")
+    return caveats
+
+
+def describe_acceptance(cells: Iterable[CellResult]) -> list[str]:
+    return [
+        f"Acceptance rate of {describe_cell(cell)}: {cell.metrics.acceptance_rate:.1%} of the drafted tokens"
+        for cell in cells
+        if cell.metrics.acceptance_rate is not None
     ]
 
 

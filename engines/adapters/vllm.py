@@ -25,6 +25,7 @@ FLAGS: Table = {
     "dummy_weights": {True: ("--load-format", "dummy")},
     "trust_remote_code": {True: ("--trust-remote-code",)},
 }
+SPECULATION_METRICS = {key: f"vllm:spec_decode_num_{key}_total" for key in ("draft_tokens", "accepted_tokens")}
 STAND_IN = "This is vLLM's CUDA build on a CPU, with kernels from a plug-in: its speed says nothing about vLLM's."
 
 
@@ -111,7 +112,11 @@ ADAPTER = Adapter(
     version=VERSION,
     launch=launch,
     dialect=Dialect(
-        health="/health", metrics=metric_names("vllm"), flush="/reset_prefix_cache", info="/version", owner="vllm"
+        health="/health",
+        metrics=metric_names("vllm") | SPECULATION_METRICS,
+        flush="/reset_prefix_cache",
+        info="/version",
+        owner="vllm",
     ),
     image=f"vllm/vllm-openai:v{VERSION}",
     program="vllm",

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from msgspec import structs
 from pytest import approx
 
 from reports import metrics
@@ -143,8 +144,14 @@ def test_the_share_of_the_gpu_s_bounds(make):
     m = make.cell(rows, server=server).metrics
     assert m.bandwidth_share == approx(99 * 2 * (1e9 + 4 * 150 * 1e5) / 300e9)
     assert m.compute_share == approx(4 * (2e9 * 199 + 4e4 * (99 * 150 + 5000)) / 121e12)
-    for settings in ({"quantization": "fp8"}, {"speculative": "ngram"}, {"kv_cache": "fp8"}, {"data_parallel": 2}):
+    unknown = [{"quantization": "fp8"}, {"speculative": "ngram"}, {"data_parallel": 2}, {"gguf": "m.gguf"}]
+    for settings in (*unknown, *({"kv_cache": kind} for kind in ("fp8", "int2", "q5_0"))):
         assert make.cell(rows, server=server, settings=settings).metrics.bandwidth_share is None
+    assert make.cell(rows, server=server, settings={"kv_cache": "bf16", "quantization": "none"}).metrics == m
+    experts = server | {"model": structs.replace(model, parameters=10**10)}
+    batched, alone = (make.cell(each, server=experts).metrics for each in (rows, rows[:1]))
+    assert (batched.bandwidth_share, batched.compute_share) == (None, m.compute_share)
+    assert alone.bandwidth_share == approx(99 * 2 * (1e9 + 150 * 1e5) / 300e9)
     assert make.cell(rows, server=server | {"hardware": "1 x NVIDIA L4 MIG"}).metrics.compute_share is None
 
 

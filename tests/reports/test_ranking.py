@@ -108,6 +108,23 @@ def test_a_broken_engine_stands_out_and_late_divergence_does_not(make):
     assert describe_lead(leaders(results.cells)[0].latency).endswith("Different answers: c")
 
 
+def test_quantization_is_named_in_a_lead_and_casts_no_doubt_on_an_engine_without_it(make):
+    results = make.results(answering(make, "a", ["x"]) + answering(make, "b", ["y"], settings={"kv_cache": "int2"}))
+    assert [make.codes(cell.warnings) for cell in results.cells] == [set(), {"different_answers"}]
+    assert "others are quantized" in results.agreement[0].note
+    assert "kv_cache=int2 may explain" in results.agreement[1].note
+
+    def lead(one, other):
+        cells = make.results(make.paced("a", [1], settings=one) + make.paced("b", [2], settings=other)).cells
+        return describe_lead(leaders(cells)[0].latency)
+
+    assert lead({"kv_cache": "auto"}, {"quantization": "fp8"}).endswith("measures: b quantization=fp8")
+    assert lead({}, {"gguf": "/q4/m-Q4_K_M.gguf"}).endswith("measures: b gguf=m-Q4_K_M.gguf")
+    assert "Quantized" not in lead({}, {"gguf": "/q4/m-f16.gguf"}) + lead({"kv_cache": "fp8"}, {"kv_cache": "fp8"})
+    assert lead({"speculative": "none"}, {"speculative": "ngram"}).endswith("Speculating on random text: b")
+    assert not make.codes(make.cell(make.steady(), settings={"speculative": "ngram"}, data="mine").warnings)
+
+
 def test_agreement_says_when_it_does_not_apply(make):
     dummy = answering(make, "c", ["z"], settings={"dummy_weights": True})
     rows = make.results(answering(make, "a", ["x"]) + answering(make, "b", ["y"], "chat") + dummy).agreement
