@@ -23,8 +23,9 @@ from harness.job_spec import START_TIMEOUT_S
 ORDER_VARIABLE = "HARNESS_SERVE_ORDER"
 READY = "harness: ready"
 
-# For each engine: the variable that holds a node's own address, and its flags by rank and first node's address.
-JOIN_A_CLUSTER: dict[str, tuple[str, Callable[[int, str], list[str]]]] = {
+# For each engine: any variable that holds a node's own address, and its flags by rank and first node's address.
+JOIN_A_CLUSTER: dict[str, tuple[str | None, Callable[[int, str], list[str]]]] = {
+    "llmeng": (None, lambda rank, first: ["--master-addr", first]),
     "vllm": ("VLLM_HOST_IP", lambda rank, first: ["--master-addr", first, *(["--headless"] if rank else [])]),
     "sglang": ("SGLANG_HOST_IP", lambda rank, first: ["--dist-init-addr", f"{first}:19500"]),
 }
@@ -44,7 +45,7 @@ def as_node(engine: Engine, rank: int, addresses: Sequence[str]) -> Engine:
     own = addresses[rank]
     interface = next(name for name, known in psutil.net_if_addrs().items() if own in {one.address for one in known})
     args = ["--nnodes", str(len(addresses)), "--node-rank", str(rank), *flags(rank, addresses[0])]
-    env = {variable: own, "GLOO_SOCKET_IFNAME": interface}
+    env = ({variable: own} if variable else {}) | {"GLOO_SOCKET_IFNAME": interface}
     settings = engine.settings | {
         "args": [*args, *convert("args", engine.settings.get("args", []), PASSED["args"])],
         "env": env | convert("env", engine.settings.get("env", {}), PASSED["env"]),

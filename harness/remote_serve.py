@@ -62,7 +62,7 @@ def serve(engine: Engine, placement: Placement, port: int, say: Callable[[str], 
 
 def _check_cluster(engine: Engine, placement: Placement) -> None:
     if engine.name not in JOIN_A_CLUSTER:
-        raise EngineError(f"Only {' and '.join(JOIN_A_CLUSTER)} can be served on several nodes. Set NNODES=1.")
+        raise EngineError(f"Only these can be served on several nodes: {', '.join(JOIN_A_CLUSTER)}. Set NNODES=1.")
     if placement.n_gpu != GPUS_IN_A_NODE:
         raise EngineError(f"On Modal each node of a cluster takes all of its GPUs. Set N_GPU={GPUS_IN_A_NODE}.")
     gpus = placement.n_gpu * placement.nnodes

@@ -66,7 +66,7 @@ def test_a_cluster_is_asked_for_and_its_news_is_shown(standin, monkeypatch, tmp_
     monkeypatch.setenv("MY_KEY", "open-sesame")
     news = [("url", "https://somewhere.test"), ("line", "[node 1] loading"), ("line", READY)]
     standin.queued, standin.returned = [pickle.dumps(item) for item in news], 7
-    engine = msgspec.structs.replace(engine_of("vllm", tensor_parallel=16), api_key_env="MY_KEY", model=str(tmp_path))
+    engine = msgspec.structs.replace(engine_of("llmeng", tensor_parallel=16), api_key_env="MY_KEY", model=str(tmp_path))
     said = []
     with pytest.raises(StoppedError, match="status 7"):
         remote.serve(engine, TWO_NODES, 8000, said.append)
@@ -121,19 +121,26 @@ def test_a_node_starts_its_part_of_the_engine(rank, monkeypatch, tmp_path, port)
     assert any(text.endswith(f"{flags} at 127.0.0.1, no path, no order") for _, text in news), news
 
 
-def test_an_sglang_node_is_told_where_the_first_one_is(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "flags", "variable"),
+    [
+        ("sglang", "--dist-init-addr 192.0.2.1:19500", "SGLANG_HOST_IP=192.0.2.2 "),
+        ("llmeng", "--master-addr 192.0.2.1", ""),
+    ],
+)
+def test_a_node_is_told_where_the_first_one_is(name, flags, variable, monkeypatch):
     interfaces = {"lo": "127.0.0.1", "eth1": "192.0.2.2"}
     known = {name: [types.SimpleNamespace(family=socket.AF_INET, address=ip)] for name, ip in interfaces.items()}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: known)
-    command = catalog.preview(as_node(engine_of("sglang", tensor_parallel=16), 1, ["192.0.2.1", "192.0.2.2"]))
-    assert command.endswith("--nnodes 2 --node-rank 1 --dist-init-addr 192.0.2.1:19500")
-    assert "GLOO_SOCKET_IFNAME=eth1 " in command and "SGLANG_HOST_IP=192.0.2.2 " in command
+    command = catalog.preview(as_node(engine_of(name, tensor_parallel=16), 1, ["192.0.2.1", "192.0.2.2"]))
+    assert command.endswith(f"--nnodes 2 --node-rank 1 {flags}")
+    assert "GLOO_SOCKET_IFNAME=eth1 " in command and variable in command
 
 
 @pytest.mark.parametrize(
     ("engine", "placement", "remedy"),
     [
-        (engine_of("llmeng"), TWO_NODES, "NNODES=1"),
+        (engine_of("lmdeploy"), TWO_NODES, "NNODES=1"),
         (engine_of("vllm", tensor_parallel=8), TWO_NODES, "tensor_parallel=16"),
         (engine_of("vllm", tensor_parallel=8), remote.check_placement("h100", 4, 2, 0), "N_GPU=8"),
         (engine_of("vllm", tensor_parallel=2), ONE_NODE, "Raise N_GPU"),
