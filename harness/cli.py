@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from engines import PROJECT_VERSION
 from harness import options as o
 from harness.options import ENGINES, RESULTS, TRAFFIC, Text, Texts, flag
 
@@ -29,6 +30,19 @@ app = typer.Typer(
 )
 engines_app = typer.Typer()
 app.add_typer(engines_app, name="engines")
+
+
+def print_version(asked: bool) -> None:
+    if asked:
+        say(f"harness {PROJECT_VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=print_version)] = False,
+) -> None:
+    pass
 
 
 @app.command()

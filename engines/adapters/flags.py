@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NoReturn
 
+from engines import PROJECT_VERSION as PROJECT_VERSION
 from engines.spec import Engine, EngineError, Site
-
-PROJECT_VERSION = "0.1.0"  # as in pyproject.toml; reading the metadata would slow every start
 
 # For each setting, the flag that takes its value, or else the words for each value that the engine can honour.
 Table = Mapping[str, str | Mapping[Any, tuple[str, ...]]]

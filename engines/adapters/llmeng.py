@@ -1,6 +1,7 @@
 """The in-tree engine."""
 
-from engines.adapters.flags import PROJECT_VERSION, Table, choice, refuse, served_name, translate
+from engines import PROJECT_VERSION
+from engines.adapters.flags import Table, choice, refuse, served_name, translate
 from engines.adapters.vllm import metric_names
 from engines.settings import levelled, speculation
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site

@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 
 from engines.adapters import vllm
-from engines.adapters.flags import PROJECT_VERSION, cpu_threads, refuse
+from engines import PROJECT_VERSION
+from engines.adapters.flags import cpu_threads, refuse
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
 
 OWN = {"admit_per_step": Setting(int), "gpus": Setting(int)}

@@ -1,3 +1,5 @@
 """The in-tree inference engine: an HTTP process in front of a step loop. Run it with `python -P -m engines.llmeng`."""
 
-VERSION = "0.1.0"
+from engines import PROJECT_VERSION
+
+VERSION = PROJECT_VERSION
