@@ -97,6 +97,10 @@ def _launch(adapter: Adapter, engine: Engine, site: Site) -> Launch:
 def _values(engine: Engine, adapter: Adapter) -> dict[str, Any]:
     known = {**settings.COMMON, **settings.PASSED, **adapter.settings}
     for key in engine.settings.keys() - known.keys():
+        if key in settings.OF_A_URL:
+            raise EngineError(
+                f"{engine.label} has no setting {key}. It is for --url NAME=URL: use --set NAME.{key}=..."
+            )
         if owners := [name for name, other in adapters().items() if key in other.settings]:
             raise EngineError(
                 f"{engine.label} has no setting {key}. It is {owners[0]}'s: use --set {owners[0]}.{key}=..."
@@ -106,7 +110,7 @@ def _values(engine: Engine, adapter: Adapter) -> dict[str, Any]:
 
 def _all_settings() -> dict[str, Setting]:
     own = {name: setting for adapter in adapters().values() for name, setting in adapter.settings.items()}
-    return own | settings.COMMON | settings.PASSED
+    return own | settings.COMMON | settings.PASSED | settings.OF_A_URL
 
 
 def setting_names() -> list[str]:
@@ -122,9 +126,10 @@ def check(engine: Engine) -> None:
     remember(engine.api_key_env)
     if engine.name == "url":
         base_url(engine.url or "")
-        if engine.settings:
-            names = ", ".join(engine.settings)
+        if names := ", ".join(key for key in engine.settings if key not in settings.OF_A_URL):
             raise EngineError(f"{engine.label} is already running, so it cannot be given {names}. Leave that out.")
+        for key, value in engine.settings.items():
+            settings.convert(key, value, settings.OF_A_URL[key])
         return
     adapter = adapter_for(engine)
     values = _values(engine, adapter)

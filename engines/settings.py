@@ -29,6 +29,8 @@ COMMON = {
 }
 # These are for the launcher, and no adapter sees to them.
 PASSED = {"venv": Setting(str), "image": Setting(str), "env": Setting(dict), "args": Setting(list)}
+# A server behind a URL takes only this: what requests call the model, where that differs from what results call it.
+OF_A_URL = {"served_name": Setting(str)}
 
 MAX_RUNNING = 256
 SPECULATIVE_METHODS = ("ngram", "draft", "eagle", "eagle3", "mtp")

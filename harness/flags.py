@@ -9,6 +9,7 @@ from msgspec import structs
 
 from engines.catalog import adapters, parse_setting
 from harness.loads import RATE_TYPES_OF, load_specs
+from harness.roster import address
 from harness.suite import MODAL_DEFAULTS, Entry, InputError, LoadSpec, Suite
 from harness.suite_file import nearest, to_suite
 
@@ -149,4 +150,5 @@ def with_settings(suite: Suite, assignments: Sequence[str]) -> Suite:
 
 
 def names_of(entry: Entry) -> list[str]:
-    return [entry.engine or ("url" if entry.url else "command"), *([entry.label] if entry.label else [])]
+    label = entry.label or address(entry.url)
+    return [entry.engine or ("url" if entry.url else "command"), *([label] if label else [])]

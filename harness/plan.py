@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import structs
 
-from engines.adapters.flags import PROJECT_VERSION
+from engines import PROJECT_VERSION
 from engines.catalog import dialect
 from engines.launchers import launch
 from engines.redact import redact, redact_command, redact_settings
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from harness.remote import Placement
 
 log = logging.getLogger(__name__)
-RENAME = "If it is one model, serve it under one name, or give --model where they accept any."
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,10 @@ def make_plan(suite: Suite, command: str, *, dry_run: bool = False) -> Plan:
     suite = structs.replace(suite, data=data, seed=seed, repeats=suite.repeats or (3 if fast else 1))
 
     if not dry_run:
+        unnamed = any(each.engine.url and not each.engine.model for each in entrants)
         entrants = [introduce(entrant) for entrant in entrants]
-        if len(served := {each.engine.model for each in entrants if each.engine.url}) > 1 and not suite.models:
-            log.warning("The servers name different models (%s), so they are not ranked. %s", ", ".join(served), RENAME)
+        if unnamed:
+            warn_of_other_names([each.engine for each in entrants if each.engine.model])
     models = dict.fromkeys(each.engine.model for each in entrants)
     subjects = {model: study(model, entrants, suite, dry_run) for model in models}
     run = Run(
@@ -147,8 +148,27 @@ def introduce(entrant: Entrant) -> Entrant:
         facts = server_facts(running, engine)
     model = engine.model or facts.served_name
     if not model:
-        raise InputError(f"{engine.label} names no model at /v1/models. Give its name with --model.")
+        raise InputError(f"{engine.label} names no model at /v1/models. Check the address, or name one with --model.")
+    if facts.listed and facts.served_name not in facts.listed:
+        log.warning(
+            "%s does not list %s. If it calls that model %s, add: --set %s",
+            *(engine.label, facts.served_name, facts.listed[0]),
+            shlex.quote(f"{engine.label}.served_name={facts.listed[0]}"),
+        )
     return replace(entrant, engine=structs.replace(engine, model=model), version=facts.version, facts=facts)
+
+
+def warn_of_other_names(engines: list[Engine]) -> None:
+    """Only the user can know that two names mean one model."""
+    if len(names := dict.fromkeys(engine.model for engine in engines)) > 1:
+        # A started engine's name stays, and else one that may lead to a tokenizer on the hub.
+        model = min(engines, key=lambda engine: (bool(engine.url), "/" not in engine.model)).model
+        others = [f"{each.label}.served_name={each.model}" for each in engines if each.url and each.model != model]
+        log.warning(
+            "The servers name different models (%s), so they are not ranked. If it is one model, add: %s",
+            ", ".join(names),
+            shlex.join(["--model", model, *(word for other in others for word in ("--set", other))]),
+        )
 
 
 def study(model: str, entrants: list[Entrant], suite: Suite, dry_run: bool) -> Subject:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from msgspec import structs
 
 from engines import catalog
+from engines.address import base_url
 from engines.redact import redact_settings
 from engines.spec import Engine, EngineError, ServerFacts
 from harness.machine import visible_gpus
@@ -135,8 +136,8 @@ def typed(key: str, value: Any) -> Any:
 
 def address(url: str | None) -> str | None:
     try:
-        return urlsplit(url).netloc.rpartition("@")[2] if url else None
-    except ValueError:
+        return urlsplit(base_url(url)).netloc if url else None
+    except EngineError:
         return None  # catalog.check explains
 
 

@@ -9,7 +9,7 @@ from engines.spec import Engine, Exit
 class RunningUrl:
     def __init__(self, engine: Engine) -> None:
         self.url = base_url(engine.url or "")
-        self.served_name = engine.model
+        self.served_name: str = engine.settings.get("served_name", engine.model)
         self.command: str | None = None
         self.version: str | None = None
         self.effective: dict[str, Any] = {}

@@ -58,6 +58,25 @@ def test_a_url_that_hides_its_cache_hits_is_warned_of_when_a_seed_is_reused(harn
         assert any(each.code == "cache_unverified" for each in events[-1].result.warnings) == warned
 
 
+def test_servers_that_name_one_model_differently_are_told_how_to_be_ranked(harness, sim, caplog):
+    urls = [sim("--model org/m"), sim("--model alias --log sent")]
+    label = urls[1].removeprefix("http://")
+    keys = {"engines": [{"url": urls[0]}, {"url": label}], "tokenizer": harness.tokenizer, "data": "in_out_16_1"}
+    keys |= {"requests": 1, "warmup": 0, "repeats": 1}
+    plan.make_plan(apply_flags(Suite(), keys), "")
+    assert caplog.messages[-1].endswith(f"add: --model org/m --set {label}.served_name=alias")
+    plan.make_plan(apply_flags(Suite(), keys | {"models": "org/m"}), "")
+    assert caplog.messages[-1].endswith(f"add: --set {label}.served_name=alias")
+
+    caplog.clear()
+    made = plan.make_plan(apply_flags(Suite(), keys | {"models": "org/m"}, [f"{label}.served_name=alias"]), "")
+    events = []
+    assert run_job(made.jobs[1], store.create_run(harness.folder, made.run), events.append, {})
+    assert not caplog.messages and events[-1].result.model == "org/m"
+    assert "unlisted_model" not in {each.code for each in events[-1].result.warnings}
+    assert {body["model"] for body in harness.bodies("sent")} == {"alias"}
+
+
 def test_serve_keeps_the_in_tree_engine_up_until_it_is_stopped(harness):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -155,6 +155,7 @@ def test_under_all_an_engine_that_cannot_run_is_listed_even_with_settings_of_its
         ({"gpus": [0, 1], "price_per_hour": 2}, ["tensor_parallel=1", "tensor_parallel=2"], "one price"),
         ({"engines": ["llmeng", {"command": "x {port}"}]}, ["max_running=4"], "max_running"),
         ({}, ["eager"], "KEY=VALUE"),
+        ({}, ["served_name=m"], "It is for --url"),
         ({"engines": "transformers"}, ["speculative=ngram"], "speculative"),
         ({"engines": [{"url": "http://a:1"}, {"url": "http://a:1/x"}]}, [], "Two engines are called"),
     ],
