@@ -123,6 +123,11 @@ def speculation(text: str) -> Speculation:
     return Speculation(match[1], int(match[2] or 3), match[3])
 
 
+def draft_model(engine: Engine) -> str | None:
+    asked = engine.settings.get("speculative", "none")
+    return None if asked == "none" else speculation(asked).model
+
+
 def levelled(engine: Engine) -> dict[str, Any]:
     """The user's settings over the defaults that all engines share. Those that ask for nothing are left out."""
     defaults = {

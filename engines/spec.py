@@ -69,6 +69,7 @@ class Launch:
     files: Mapping[str, str] = field(default_factory=dict)  # written into Site.scratch first
     effective: Mapping[str, Any] = field(default_factory=dict)  # the common settings as passed, levelled ones included
     reads: tuple[str, ...] = ()  # this machine's files, besides the model, that the commands name by absolute path
+    check: tuple[str, ...] = ()  # an in-tree engine's quick command that exits 2, with the reason, if it would refuse
     caveat: str | None = None  # why its figures must not be taken for the engine's own
 
 

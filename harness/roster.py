@@ -15,6 +15,7 @@ from engines import catalog
 from engines.address import base_url
 from engines.redact import redact_settings
 from engines.spec import Engine, EngineError, ServerFacts
+from harness import preflight
 from harness.machine import visible_gpus
 from harness.suite import MAX_CELLS, Entry, InputError, Suite
 from harness.suite_file import nearest
@@ -194,6 +195,9 @@ def admit_adapter(engine: Engine, suite: Suite, pool: list[int], dry_run: bool, 
         if reason.startswith(f"{engine.label} "):
             reason = "it" + reason.removeprefix(engine.label)
         raise UnavailableError(engine.label, reason, remedy) from None
+    if refused := preflight.refusal(engine):
+        reason, _, remedy = refused.partition("; ")
+        raise UnavailableError(engine.label, reason, remedy and f"{remedy[0].upper()}{remedy[1:]}.")
     return Entrant(engine, needed, version)
 
 

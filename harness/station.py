@@ -11,6 +11,7 @@ from engines import catalog
 from engines.launchers import launch
 from engines.redact import redact_settings
 from engines.server import read_metrics, server_dialect, server_facts, wait_healthy
+from engines.settings import draft_model
 from engines.spec import Dialect, Engine, EngineError, Running
 from harness import hub
 from harness.job_spec import START_TIMEOUT_S, Job
@@ -166,9 +167,10 @@ def prepare(engine: Engine, say: Callable[[str], None]) -> None:
     needs_weights = not (
         engine.url or engine.command or engine.settings.get("dummy_weights") or "gguf" in engine.settings
     )
-    if needs_weights and not hub.is_local(engine.model):
-        say(f"fetching {engine.model}")
-        hub.fetch_weights(engine.model)
+    for model in (engine.model, draft_model(engine)) if needs_weights else ():
+        if model and not hub.is_local(model):
+            say(f"fetching {model}")
+            hub.fetch_weights(model)
     if engine.on == "docker":
         from engines.launchers.docker import fetch_image
 

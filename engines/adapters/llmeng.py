@@ -1,5 +1,7 @@
 """The in-tree engine."""
 
+from pathlib import Path
+
 from engines import PROJECT_VERSION
 from engines.adapters.flags import Table, choice, refuse, served_name, translate
 from engines.adapters.vllm import metric_names
@@ -41,13 +43,16 @@ def launch(engine: Engine, site: Site) -> Launch:
         how = speculation(asked)
         if how.method != ("draft" if how.model else "ngram"):
             refuse(engine, f"speculative={asked}", "Use ngram[:TOKENS] or draft:TOKENS:MODEL.")
-        reads = (how.model,) if how.model and how.model.startswith("/") else ()
+        if how.model and ((folder := Path(how.model).expanduser()).is_absolute() or folder.is_dir()):
+            reads = (str(folder.absolute()),)  # A container has another working folder.
+            flags[flags.index("--speculative") + 1] = f"draft:{how.tokens}:{reads[0]}"
     name = served_name(engine)
-    command = (
-        *(site.python, "-P", "-m", "engines.llmeng", "--model", site.model, "--served-name", name),
+    words = (
+        *("--model", site.model, "--served-name", name),
         *("--host", site.host, "--port", str(site.port), "--device", engine.device, *flags),
     )
-    return Launch(commands=(command,), served_name=name, effective=effective, reads=reads)
+    command, check = ((site.python, "-P", "-m", each, *words) for each in ("engines.llmeng", "engines.llmeng.check"))
+    return Launch(commands=(command,), served_name=name, effective=effective, reads=reads, check=check)
 
 
 ADAPTER = Adapter(

@@ -68,7 +68,7 @@ def find_model(name: str, *, with_weights: bool) -> Path:
     if Path(name).is_dir():
         return Path(name)
     if name.startswith((".", "/", "~")) or Path(name).exists():
-        raise StartError(f"{name} is not a folder; --model takes a folder with a config.json, or a hub name")
+        raise StartError(f"{name} is not a folder; give a folder with a config.json, or a hub name")
 
     from huggingface_hub import hf_hub_download, snapshot_download
 

@@ -1,6 +1,10 @@
 """Which features work together."""
 
-from engines.llmeng.config import ModelConfig
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engines.llmeng.config import ModelConfig, find_model, read_config
 from engines.llmeng.settings import Settings, StartError
 
 SPECULATION = "--speculative"
@@ -38,6 +42,23 @@ def check_features(settings: Settings, config: ModelConfig) -> None:
     if used[AWQ] and not (config.awq_group or settings.dummy_weights):
         raise StartError(f"{settings.model} is not an AWQ checkpoint; write one with python -P -m engines.llmeng.awq")
     _check_split(config, settings.tensor_parallel)
+
+
+def read_draft(name: str, settings: Settings, target: ModelConfig, *, with_weights: bool) -> tuple[ModelConfig, Path]:
+    try:
+        folder = find_model(name, with_weights=with_weights)
+        config = read_config(folder)
+        check_features(replace(settings, quantization="auto"), config)
+    except StartError as error:
+        raise StartError(f"the draft model: {error}") from error
+    if config.awq_group:
+        raise StartError("the draft model is quantized; use an unquantized one")
+    if config.vocab != target.vocab:
+        raise StartError(
+            f"the draft model has a vocabulary of {config.vocab} and the model one of {target.vocab}; "
+            "use a draft with the model's tokenizer"
+        )
+    return config, folder
 
 
 def _check_split(config: ModelConfig, ranks: int) -> None:

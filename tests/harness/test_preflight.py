@@ -1,0 +1,57 @@
+"""What the in-tree engine would refuse is refused before anything starts."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from engines import catalog
+from harness.roster import choose_engines
+from harness.suite import Entry, InputError, Suite
+
+DENSE = {
+    "model_type": "qwen3",
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+}
+
+
+@pytest.fixture(autouse=True)
+def models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, changes in {"dense": {}, "wider": {"vocab_size": 400}, "gpt": {"model_type": "gpt2"}}.items():
+        Path(name).mkdir()
+        Path(name, "config.json").write_text(json.dumps(DENSE | changes))
+
+
+def choose(model, settings, *names):
+    engines = [Entry(engine=name) for name in names]
+    return choose_engines(Suite(engines=engines, models=[str(Path(model).absolute())], settings=settings), [], True)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "complaint"),
+    [
+        ("gpt", {}, "model type 'gpt2' is not supported. Use one of"),
+        ("dense", {"kv_cache": "int4", "speculative": "ngram"}, "not supported together"),
+        ("dense", {"quantization": "awq"}, "dense is not an AWQ checkpoint"),
+        ("dense", {"tensor_parallel": 3}, "Use 1 or 2 or 4"),
+        ("dense", {"speculative": "draft:3:wider"}, "vocabulary of 400"),
+        ("dense", {"speculative": "draft:3:./absent"}, "absent is not a folder"),
+        ("dense", {"args": ["--no-such-flag"]}, "--no-such-flag"),
+    ],
+)
+def test_a_refusal_is_bad_input(model, settings, complaint):
+    with pytest.raises(InputError, match=complaint):
+        choose(model, settings, "llmeng")
+
+
+def test_a_draft_in_a_folder_is_named_so_that_a_container_finds_it(tmp_path):
+    [entrant], _ = choose("dense", {"speculative": "draft:2:./dense"}, "llmeng")
+    adapter = catalog.adapter_for(entrant.engine)
+    launch = adapter.launch(entrant.engine, catalog.site_for(entrant.engine, adapter, None))
+    assert launch.reads == (str(tmp_path / "dense"),) and f"draft:2:{tmp_path}/dense" in launch.commands[0]
