@@ -34,13 +34,13 @@ def wait_healthy(running: Running, engine: Engine, timeout_s: float) -> None:
     while True:
         if ended := running.exited():
             cause = " It ran out of memory: lower max_context or memory_fraction." if ended.out_of_memory else ""
-            raise EngineError(f"{engine.label} exited with status {ended.code} while starting.{cause}{_tail(running)}")
+            raise EngineError(f"{engine.label} exited with status {ended.code} while starting.{cause}")
         patience = min(_TIMEOUT_S, max(1.0, deadline - time.monotonic()))
         state = _ill_health(running, engine, path, patience)
         if state is None:
             return
         if time.monotonic() >= deadline:
-            raise EngineError(f"{engine.label} was not ready after {timeout_s:g} s: {state}.{_tail(running)}")
+            raise EngineError(f"{engine.label} was not ready after {timeout_s:g} s: {state}.")
         time.sleep(_POLL_S)
 
 
@@ -79,11 +79,6 @@ def _cause(error: BaseException) -> str:
     while inner := error.__cause__ or error.__context__:
         error = inner
     return redact(getattr(error, "strerror", None) or str(error))
-
-
-def _tail(running: Running) -> str:
-    text = getattr(running, "log_tail", lambda _: "")(15)
-    return f" Its log ends:\n{redact(text)}" if text else ""
 
 
 def server_dialect(running: Running, engine: Engine) -> Dialect:

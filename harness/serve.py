@@ -42,7 +42,7 @@ def serve(suite: Suite, port: int, console: Console) -> None:
             try:
                 wait_healthy(running, engine, START_TIMEOUT_S)
             except EngineError as error:
-                raise StoppedError(f"{error}\n{tail(log)}") from None
+                raise StoppedError(f"{error} The end of its log:\n{tail(log)}") from None
             say(f"{engine.label} serves {running.served_name} at {running.url}/v1. Ctrl-C stops it.")
             while (ended := running.exited()) is None:
                 time.sleep(0.5)

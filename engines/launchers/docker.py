@@ -6,7 +6,6 @@ import resource
 import secrets
 import tarfile
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -69,11 +68,6 @@ class RunningContainer:
                     "The server listens on its container's own loopback, which nothing outside can reach. "
                     "Have it listen on 0.0.0.0: Docker publishes the port on this machine's loopback only."
                 )
-
-    def log_tail(self, lines: int) -> str:
-        with suppress(OSError), self._log.open(errors="replace") as file:
-            return "".join(deque(file, lines)).rstrip("\n")
-        return ""
 
     def stop(self) -> None:
         with suppress(OSError):

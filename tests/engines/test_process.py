@@ -88,9 +88,9 @@ def test_nothing_outlives_a_killed_guard(engine, escaped, alive, eventually, tmp
     assert not any(map(alive, pids))
 
 
-def test_an_early_exit_is_reported_with_its_status_and_last_words(engine, tmp_path):
+def test_an_early_exit_is_reported_with_its_status_and_cause(engine, tmp_path):
     asked = engine("command", command=python("print('CUDA out of memory'); raise SystemExit(7)"))
-    with launch(asked, tmp_path / "log") as running, pytest.raises(EngineError, match=r"(?s)status 7.*CUDA out of"):
+    with launch(asked, tmp_path / "log") as running, pytest.raises(EngineError, match=r"status 7.*ran out of memory"):
         server.wait_healthy(running, asked, 60)
     assert (running.exited().code, running.exited().out_of_memory) == (7, True)
 

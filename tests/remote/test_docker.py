@@ -156,8 +156,9 @@ def test_a_container_that_cannot_start_is_explained_and_removed(daemon, log):
 
 def test_a_missing_program_is_named(log):
     engine = engine_of("no-such-server {port}")
-    with launch(engine, log) as running, pytest.raises(EngineError, match=r"(?s)status 127.*no-such-server"):
+    with launch(engine, log) as running, pytest.raises(EngineError, match="status 127"):
         wait_healthy(running, engine, 120)
+    assert "no-such-server" in log.read_text()
 
 
 def test_a_taken_port_is_refused(daemon, log, port):
