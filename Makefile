@@ -46,7 +46,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.installed: pyproject.toml constraints.txt engines/__init__.py | $(BIN)/pip
 	@echo "Installing the harness and PyTorch into $(VENV). This happens once, and can take a few minutes."
 	$(PIP) -e '.[llmeng]'
 	@touch $@

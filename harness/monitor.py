@@ -1,5 +1,7 @@
 """Samples the server's own metrics and the GPUs while a load runs."""
 
+import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -56,6 +58,20 @@ class Monitor:
                 series.times.append(round(at - origin, 4))
                 series.values.append(value)
         return found
+
+
+def cpu_seconds_of_others() -> float:
+    """A counter of the time spent on our cores by processes other than this one and its descendants."""
+    import psutil
+
+    cores = psutil.cpu_times(percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+    seconds = sum(core.user + core.nice + core.system for index, core in enumerate(cores) if index in allowed)
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            own = process.cpu_times()
+            seconds -= own.user + own.system + own.children_user + own.children_system
+    return float(seconds)
 
 
 def read_gpus(gpu_ids: Sequence[int]) -> dict[str, float]:

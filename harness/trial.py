@@ -1,16 +1,19 @@
 """Runs one load against a ready engine, and gathers the evidence that is stored with its records."""
 
 import math
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
 from msgspec import structs
 
 from engines.server import details_since, read_metrics, server_facts
+from engines.spec import Engine
 from harness.job_spec import Emit, Event
 from harness.load.generate import generate
 from harness.load.spec import Progress
-from harness.monitor import GPU_PERIOD_S, SERVER_PERIOD_S, Monitor, gpu_processes, read_gpus
+from harness.machine import this_machine
+from harness.monitor import GPU_PERIOD_S, SERVER_PERIOD_S, Monitor, cpu_seconds_of_others, gpu_processes, read_gpus
 from harness.station import Station
 from reports.records import Cell, Finding, Outcome, Records, Trial
 from reports.slo import Objective, parse_slo
@@ -41,6 +44,7 @@ def run_trial(
         gpu_users.update(gpu_processes(engine.gpu_ids))
         return running.exited() is not None or hopeless(progress, objectives, load)
 
+    cpu_warnings = watch_cpu(engine)
     with monitor:
         limits = {metric: objective.limit_s for metric, objective in objectives.items()}
         observed = generate(route.target, workload, route.form, draw, load, limits=limits, watch=watch)
@@ -64,7 +68,9 @@ def run_trial(
         series=monitor.series(observed.origin),
         skipped_rows=workload.skipped,
     )
-    if not alive:
+    if alive:
+        trial.warnings += cpu_warnings()
+    else:
         trial.problems.append(Finding("engine_died", f"{how_it_ended(station)} during this cell. {AFTER_A_DEATH}"))
     if job.ignore_eos and not route.forces_length:
         message = "The server rejects ignore_eos, so replies may end early. If they do, measure with --no-ignore-eos."
@@ -78,6 +84,24 @@ def run_trial(
         message = f"Other processes used the GPU ({', '.join(map(str, sorted(others)))}). Stop them, or use --gpus."
         trial.warnings.append(Finding("gpu_shared", message))
     return trial, observed.records
+
+
+def watch_cpu(engine: Engine) -> Callable[[], list[Finding]]:
+    """Only an adapter's local engine is sure to compute on this CPU, and in processes that descend from this one."""
+    if engine.device != "cpu" or engine.on != "local" or engine.url or engine.command:
+        return list
+    began, before = time.monotonic(), cpu_seconds_of_others()
+
+    def warnings() -> list[Finding]:
+        # The kernel counts in ticks, which are too coarse for a very short trial.
+        taken, cores = (cpu_seconds_of_others() - before) / max(time.monotonic() - began, 1), this_machine().cores
+        message = (
+            f"Other processes used {taken:.1f} of the {cores} cores, which can slow an engine on the CPU many times "
+            "over. Stop them, and measure again."
+        )
+        return [Finding("cpu_shared", message)] if taken > max(0.25, 0.1 * cores) else []
+
+    return warnings
 
 
 def now() -> str:

@@ -18,6 +18,7 @@ _LEAD_CAVEATS = {
     "unlisted_model": "Model not listed by the server",
     "cache_unverified": "Cache hits not ruled out",
     "gpu_shared": "Shared GPU",
+    "cpu_shared": "Shared CPU",
     "simulated": "Simulated",
     "dummy_weights": "Dummy weights",
     "unreal_speculation": "Speculating on random text",

@@ -18,6 +18,7 @@ CAVEATS = {
     "cache_unverified": "cache unverified",
     "unlisted_model": "unlisted model",
     "gpu_shared": "shared GPU",
+    "cpu_shared": "shared CPU",
     "estimated_tokens": "estimated tokens",
 }
 """The warnings that follow a cell wherever it is shown, by code."""

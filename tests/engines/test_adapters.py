@@ -1,8 +1,6 @@
 import importlib
 import json
 import shlex
-import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -171,8 +169,3 @@ def test_an_odd_path_stays_one_word_and_out_of_the_served_name(engine, tmp_path,
     words = shlex.split(catalog.preview(engine("vllm", model=str(model))))
     assert words[words.index("serve") + 1] == str(model)
     assert words[words.index("--served-model-name") + 1] == "my-model-v2"
-
-
-def test_the_in_tree_engine_has_the_projects_version():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert catalog.adapters()["llmeng"].version == project["version"]

@@ -1,11 +1,16 @@
 """The commands around `run`, and running on GPUs that are played by stand-ins."""
 
+import importlib.metadata
 import socket
 import subprocess
 
+import pytest
 import requests
+from typer.testing import CliRunner
 
-from harness import monitor, plan, runner, trial
+from engines import catalog
+from engines.spec import Engine
+from harness import cli, monitor, plan, runner, trial
 from harness.flags import apply_flags
 from harness.job import run_job
 from harness.suite import Suite
@@ -16,6 +21,12 @@ def planned(harness, engines, **flags):
     keys = {"engines": engines, "models": "m", "tokenizer": harness.tokenizer, "data": "in_out_16_4", "repeats": 1}
     made = plan.make_plan(apply_flags(Suite(), keys | flags), "", dry_run=True)  # which takes the GPUs on trust
     return made, store.create_run(harness.folder / "results", made.run)
+
+
+def test_the_command_and_the_in_tree_engine_have_the_packages_version():
+    version = importlib.metadata.version("engine-harness")
+    assert CliRunner().invoke(cli.app, ["--version"]).output == f"harness {version}\n"
+    assert catalog.adapters()["llmeng"].version == version
 
 
 def test_parallel_jobs_get_disjoint_gpus(harness):
@@ -46,6 +57,16 @@ def test_a_stranger_on_the_gpu_is_a_warning_and_energy_is_recorded(harness, monk
     assert "4242424" in next(each.message for each in cell.warnings if each.code == "gpu_shared")
     assert cell.metrics.joules_per_output_token > 0
     assert monitor.read_gpus([]) == {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "taken_s", "warned"),
+    [({}, 1e6, True), ({}, 0.2, False), ({"device": "cuda"}, 1e6, False), ({"on": "docker"}, 1e6, False)],
+)
+def test_other_work_on_an_engines_cpu_is_a_warning(monkeypatch, fields, taken_s, warned):
+    monkeypatch.setattr(trial, "cpu_seconds_of_others", iter([7, 7 + taken_s]).__next__)
+    warnings = trial.watch_cpu(Engine(name="llmeng", label="llmeng", model="m", **fields))
+    assert [each.code for each in warnings()] == ["cpu_shared"] * warned
 
 
 def test_a_url_that_hides_its_cache_hits_is_warned_of_when_a_seed_is_reused(harness, sim, monkeypatch):
