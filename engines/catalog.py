@@ -160,7 +160,8 @@ def availability(engine: Engine) -> Availability:
         return Availability()
     adapter = adapter_for(engine)
     if engine.device not in adapter.devices:
-        return Availability(reason="it needs an NVIDIA GPU", remedy="Run on a machine with one, or use --on modal.")
+        or_modal = ", or use --on modal" if adapter.image else ""
+        return Availability(reason="it needs an NVIDIA GPU", remedy=f"Run on a machine with one{or_modal}.")
     if engine.on == "docker":
         from engines.launchers import docker
 
@@ -196,7 +197,8 @@ def dialect(engine: Engine) -> Dialect:
     return Dialect() if engine.name == "url" else adapter_for(engine).dialect
 
 
-def preview(engine: Engine) -> str:
+def preview(engine: Engine, *, here: bool = True) -> str:
+    """Its command. On another machine, what is installed on this one has no say."""
     if engine.name == "url":
         return redact(base_url(engine.url or ""))
     adapter = adapter_for(engine)
@@ -204,7 +206,7 @@ def preview(engine: Engine) -> str:
         from engines.launchers import docker
 
         return docker.preview(engine, adapter)
-    found = locate(engine, adapter)
+    found = locate(engine, adapter) if here else None
     return spell(adapter.launch(engine, site_for(engine, adapter, found if isinstance(found, Installation) else None)))
 
 

@@ -168,7 +168,12 @@ def _compare(tokens_per_s: int, observed: Observed, truths: list[dict[str, Any] 
 
 
 def _table(steps: list[Step]) -> Table:
-    table = Table(box=None, pad_edge=False, caption="Errors are p50 / p99 in ms.", caption_justify="left")
+    table = Table(
+        box=None,
+        pad_edge=False,
+        caption="Errors: how far the reported p50 / p99 is from the true one, in ms.",
+        caption_justify="left",
+    )
     for heading in ("Tokens/s", "TTFT error", "E2E error", "Send lag p99", "Workers", "Busy"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Result")

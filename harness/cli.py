@@ -26,6 +26,7 @@ app = typer.Typer(
     help="Benchmark LLM inference engines on the same requests, and check that they did the same work.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,
 )
 engines_app = typer.Typer()
@@ -47,7 +48,9 @@ def root(
 
 @app.command()
 def run(
-    suite: Annotated[Text, typer.Argument(help="A built-in suite's name or a YAML file. Flags override it.")] = None,
+    suite: Annotated[
+        Text, typer.Argument(help="A YAML file, or a built-in suite such as quick or grid. Flags override it.")
+    ] = None,
     engine: o.Engines = None,
     url: o.Urls = None,
     command: o.Command = None,
@@ -74,7 +77,7 @@ def run(
     concurrency: Annotated[Texts, flag(TRAFFIC, "N,N", "Requests in flight.")] = None,
     burstiness: Annotated[Text, flag(TRAFFIC, "X", "Gamma shape of the gaps: 1 is Poisson, less is burstier.")] = None,
     replay_speed: Annotated[Text, flag(TRAFFIC, "X", "2 replays a trace twice as fast.")] = None,
-    requests: Annotated[Text, flag(TRAFFIC, "N", "Measure this many requests in each cell.")] = None,
+    requests: Annotated[Text, flag(TRAFFIC, "N", "Measure this many requests in each repeat of a cell.")] = None,
     duration: Annotated[Text, flag(TRAFFIC, "S", "Or measure for this many seconds. Default: 30.")] = None,
     warmup: Annotated[Text, flag(TRAFFIC, "N", "Requests before the measured ones. Default: a few.")] = None,
     repeats: Annotated[Text, flag(TRAFFIC, "N", "Default: 1 on a CPU, else 3.")] = None,
@@ -174,7 +177,9 @@ def serve(
     engine: Annotated[str, flag(ENGINES, "E", "Default: llmeng.")] = "llmeng",
     model: Annotated[Text, flag(ENGINES, "M", "A hub name or a folder.")] = None,
     port: Annotated[int, flag(ENGINES, "P", "On loopback. Default: 8000.", min=1, max=65535)] = 8000,
-    settings: o.Settings = None,
+    settings: Annotated[
+        Texts, typer.Option("--set", metavar="KEY=VALUE", help="An engine setting.", rich_help_panel=ENGINES)
+    ] = None,
     on: o.On = None,
     gpus: o.Gpus = None,
     api_key_env: o.ApiKeyEnv = None,

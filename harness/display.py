@@ -25,7 +25,9 @@ TAIL_LINES = 8
 def live_display(console: Console, plan: Plan, folder: Path) -> Iterator[Listener]:
     print_skipped(console, plan)
     console.print(Text(f"Run {plan.run.id}, seed {plan.run.seed}: {outline(plan)}"))
-    display = Display(console, expected_trials(plan.jobs) - len(store.trial_paths(folder)), folder)
+    if stored := len(store.trial_paths(folder)):
+        console.print(Text(f"Resuming after the {counted(stored, 'trial')} that it has stored."))
+    display = Display(console, expected_trials(plan.jobs) - stored, folder)
     with contextlib.ExitStack() as stack:
         if console.is_terminal:
             from rich.live import Live

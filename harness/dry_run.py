@@ -28,7 +28,7 @@ def print_plan(console: Console, plan: Plan) -> None:
     for job in (job for job in plan.jobs if job.repeats[0] == 0):
         engine = job.engine
         say(f"\n{engine.label}, serving {engine.model or 'the model that it reports'}", "bold")
-        say(f"  {catalog.preview(engine)}")
+        say(f"  {catalog.preview(engine, here=job.on != 'modal')}")
         for spec, _, step in job.tasks():
             say(f"  cell: {name_of(spec)}, {describe_step(step)}")
     for model, subject in plan.subjects.items():

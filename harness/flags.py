@@ -121,7 +121,9 @@ def with_settings(suite: Suite, assignments: Sequence[str]) -> Suite:
         name, equals, text = assignment.partition("=")
         owner, _, key = name.strip().rpartition(".")
         if not equals or not key:
-            raise InputError(f"--set {name!r} needs the form [ENGINE.]KEY=VALUE, such as --set vllm.eager=true.")
+            raise InputError(
+                f"--set {name!r} needs a setting and its value, as in --set eager=true or --set vllm.eager=true."
+            )
         axes.setdefault(owner, {}).setdefault(key, []).append(parse_setting(key, text))
     scoped = {
         owner: {key: values[0] if len(values) == 1 else values for key, values in settings.items()}

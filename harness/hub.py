@@ -124,5 +124,5 @@ def download(repo: str, name: str, kind: str | None = None) -> Path:
 
 
 def explain(what: str, error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+    cause = str(error).strip().partition("\n")[0].partition(". ")[0][:200].rstrip(".") or type(error).__name__
     return f"Cannot get {what} from the hub ({cause}). Check the name and the network; a gated model needs HF_TOKEN."

@@ -18,6 +18,7 @@ from engines.catalog import dialect
 from engines.launchers import launch
 from engines.redact import redact, redact_command, redact_settings
 from engines.server import server_facts, wait_healthy
+from engines.settings import draft_model, levelled
 from engines.spec import Engine
 from harness import hub
 from harness.job_spec import Job, workload_of
@@ -255,14 +256,22 @@ def check_job(job: Job, subject: Subject, dry_run: bool) -> None:
             raise InputError(f"{workload.name} has no timestamps to replay. Give a trace, or another --rate-type.")
     if job.on == "modal":
         return
-    check_fit(job.engine, subject.facts)
+    if job.engine.gpu_ids or not dry_run:  # a plan made without a GPU may be meant for one
+        check_fit(job.engine, subject.facts)
     if not dry_run:
+        if draft := draft_model(job.engine):
+            hub.model_file(draft, "config.json")
         loads = [to_load(step) for step in job.steps if not step.is_search]
         check_limits(max((load.concurrency or (0 if load.rate else load.requests or 0) for load in loads), default=1))
 
 
 def check_fit(engine: Engine, facts: ModelFacts) -> None:
-    needed = weight_bytes(facts, engine.settings)
+    needed = weight_bytes(facts, levelled(engine) | engine.settings)
+    if needed and engine.device == "cpu" and 0 < (memory := this_machine().memory_bytes) < needed:
+        raise InputError(
+            f"The weights of {engine.model} take {needed / 2**30:.0f} GiB on a CPU, and this machine has "
+            f"{memory / 2**30:.0f} GiB of memory. Choose a smaller model, or a machine with a GPU."
+        )
     with contextlib.suppress(IndexError):  # a dry run may name GPUs that are not here
         memory = sum(this_machine().gpus[index].memory_bytes for index in engine.gpu_ids)
         memory //= engine.settings.get("data_parallel", 1)

@@ -29,6 +29,7 @@ _COLUMNS = {
     "\np99": "ttft_ms.p99",
     "TPOT ms\np50": "tpot_ms.p50",
 }
+_COST = {"cost of\n1M tok": "cost_per_million_output_tokens"}
 _MOST_NAMED = 3
 _ALIKE = ("few_samples", "simulated", "dummy_weights", "unreal_speculation", "estimated_tokens", "unverified")
 
@@ -76,14 +77,16 @@ def new_table() -> Table:
 
 def _table(cells: Sequence[CellResult]) -> Table:
     with_slo = any(cell.slo_met is not None for cell in cells)
+    priced = any(cell.metrics.cost_per_million_output_tokens is not None for cell in cells)
+    columns = _COLUMNS | (_COST if priced else {})
     table = new_table()
     table.add_column("engine")
     table.add_column("load")
-    for title in (*_COLUMNS, *(("within\nSLO", "good\nreq/s") if with_slo else ())):
+    for title in (*columns, *(("within\nSLO", "good\nreq/s") if with_slo else ())):
         table.add_column(title, justify="right", no_wrap=True)
     table.add_column("verdict", no_wrap=True)
     for cell in sorted(cells, key=lambda c: (c.rate or 0, c.concurrency or float("inf"), c.rate_type)):
-        figures = [number(metric(cell.metrics, path)) for path in _COLUMNS.values()]
+        figures = [number(metric(cell.metrics, path)) for path in columns.values()]
         if with_slo:
             share = cell.metrics.slo_attainment
             figures += [number(None) if share is None else f"{share:.1%}", number(cell.metrics.goodput_per_s)]
@@ -144,7 +147,8 @@ def _answers(results: Results) -> Iterator[Text]:
         yield plain(
             f"Capacity of {capacity.label} on {capacity.data} within {capacity.slo}: {describe_capacity(capacity)}"
         )
-    for (model, score, note), rows in group_by(results.agreement, lambda a: (a.model, a.score, a.note)).items():
+    agreement = results.agreement if len(results.agreement) > 1 else []  # a lone engine has nobody to agree with
+    for (model, score, note), rows in group_by(agreement, lambda a: (a.model, a.score, a.note)).items():
         share = "" if score is None else f"{score:.0%}. "
         yield plain(f"Agreement of {', '.join(row.label for row in rows)} on {model}: {share}{note}")
 

@@ -34,7 +34,7 @@ def check_tracker(name: str) -> None:
     if name not in TRACKERS:
         raise ReportError(f"There is no tracker {name!r}. Choose from {', '.join(TRACKERS)}.")
     if find_spec(name) is None:
-        raise ReportError("SwanLab is not installed. Run: pip install 'engine-harness[swanlab]'")
+        raise ReportError("SwanLab is not installed. In the checkout, run `pip install '.[swanlab]'`.")
 
 
 def open_tracker(name: str, out: Path, run: Run) -> AbstractContextManager[Tracker]:

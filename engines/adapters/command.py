@@ -9,16 +9,15 @@ _OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "2>&1"}
 
 def launch(engine: Engine, site: Site) -> Launch:
     text = engine.command or ""
+    which = "The command" if engine.label == "command" else f"The command of {engine.label}"
     if "{port}" not in text:
-        raise EngineError(f"The command of {engine.label} must say where the server listens, as in --port {{port}}.")
+        raise EngineError(f"{which} must say where the server listens, as in --port {{port}}.")
     try:
         words = [word.replace("{port}", str(site.port)) for word in shlex.split(text)]
     except ValueError as error:
-        raise EngineError(f"The command of {engine.label} cannot be split into words: {error}.") from None
+        raise EngineError(f"{which} cannot be split into words: {error}.") from None
     if operators := _OPERATORS.intersection(words):
-        raise EngineError(
-            f"The command of {engine.label} runs without a shell, so {min(operators)} means nothing. Use sh -c '...'."
-        )
+        raise EngineError(f"{which} runs without a shell, so {min(operators)} means nothing. Use sh -c '...'.")
     env = {}
     while len(words) > 1 and "=" in words[0] and words[0].partition("=")[0].isidentifier():
         name, _, env[name] = words.pop(0).partition("=")

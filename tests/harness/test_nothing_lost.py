@@ -41,7 +41,7 @@ def test_a_signal_costs_one_cell_and_leaves_no_process(harness, number):
 
     kept = {path: path.read_bytes() for path in harness.trials()}
     output = harness.run(f"{THREE_CELLS} --resume", *command)
-    assert "[1/1]" in output
+    assert "after the 2 trials" in output and "[1/1]" in output
     assert (len(harness.cells), harness.results["complete"]) == (3, True)
     assert all(path.read_bytes() == content for path, content in kept.items())
 
@@ -79,6 +79,7 @@ def test_a_crash_costs_its_cell_and_an_engine_that_cannot_start_costs_only_its_o
     failures = {failure["label"]: failure for failure in harness.results["failures"]}
     assert {label: failure["exit_code"] for label, failure in failures.items()} == {"absent": 7, "crashes": 9}
     assert "no such kernel" in failures["absent"]["log_tail"]
+    assert "no such kernel" not in failures["absent"]["message"]
     first, second, third = sorted(harness.cells, key=lambda cell: cell["data"])
     assert first["valid"] and third["valid"]
     assert "engine_died" in harness.codes(second)

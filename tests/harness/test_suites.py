@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from engines import catalog
 from harness import machine, models, plan, roster
 from harness.errors import BAD_INPUT_ERRORS
 from harness.flags import apply_flags
@@ -152,9 +153,9 @@ def test_under_all_an_engine_that_cannot_run_is_listed_even_with_settings_of_its
         ({"on": "modal", "gpu_type": "h900"}, [], "h900"),
         ({}, ["vllm.eager=true"], "not in this run"),
         ({"n_gpu": 8}, [], "only on Modal"),
-        ({"gpus": [0, 1], "price_per_hour": 2}, ["tensor_parallel=1", "tensor_parallel=2"], "one price"),
+        ({"gpus": [0, 1, 2], "price_per_hour": 2}, ["tensor_parallel=1", "tensor_parallel=3"], "one price"),
         ({"engines": ["llmeng", {"command": "x {port}"}]}, ["max_running=4"], "max_running"),
-        ({}, ["eager"], "KEY=VALUE"),
+        ({}, ["eager"], "a setting and its value"),
         ({}, ["served_name=m"], "It is for --url"),
         ({"engines": "transformers"}, ["speculative=ngram"], "speculative"),
         ({"engines": [{"url": "http://a:1"}, {"url": "http://a:1/x"}]}, [], "Two engines are called"),
@@ -170,6 +171,20 @@ def test_weights_that_cannot_fit_are_refused(monkeypatch):
     with pytest.raises(InputError, match="tensor_parallel"):
         planned(engines="vllm", gpus=[0, 1])
     assert planned(settings=["tensor_parallel=2"], engines="vllm", gpus=[0, 1]).jobs[0].engine.gpu_ids == (0, 1)
+
+
+def test_weights_beyond_a_cpus_memory_are_refused_except_in_a_dry_run(monkeypatch):
+    monkeypatch.setattr(plan, "this_machine", lambda: Machine(memory_bytes=400 * 2**20))
+    made = planned(engines="llmeng", gpus=[])
+    with pytest.raises(InputError, match="on a CPU"):
+        plan.check_job(made.jobs[0], made.subjects[MODEL], dry_run=False)
+    made = planned(settings=["dtype=bfloat16"], engines="llmeng", gpus=[])
+    plan.check_job(made.jobs[0], made.subjects[MODEL], dry_run=False)
+
+
+def test_a_dry_run_for_modal_ignores_what_is_installed_here():
+    engine = planned(engines="llmeng").jobs[0].engine
+    assert catalog.preview(engine, here=False).startswith("python3 ")
 
 
 def test_gpu_machines_get_their_own_defaults(monkeypatch):

@@ -159,6 +159,13 @@ def test_the_terminal_gives_figures_verdicts_and_remedies_as_plain_text(make):
     ]
 
 
+def test_the_terminal_gives_a_lone_engines_cost_and_no_agreement(make):
+    console = Console(file=io.StringIO())
+    print_results(console, make.results(make.paced("a", [1]), price_per_hour=2))
+    text = console.file.getvalue()
+    assert "1M tok" in text and " 11.0 " in text and "Agreement" not in text
+
+
 def test_a_cell_with_a_caveat_is_valid_and_gated_but_never_ranked(make, tmp_path):
     def night(speed):
         doubtful = make.paced("a", [speed, speed * 1.001, speed * 0.999], warnings=[Finding("caveat", "A stand-in.")])
