@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
@@ -25,18 +25,21 @@ from harness.station import Died, start
 from harness.suite import InputError, Suite
 from harness.trial import now
 from reports import store
+from reports.precision import speculates
 from reports.publish import publish_scores
 from reports.quality import scores_alone
-from reports.records import Evaluation, Failure, ReportError, Run
+from reports.records import Evaluation, Failure, Finding, ReportError, Run
 from reports.results import Results
 from reports.terminal import plain
 from workloads.request import WorkloadError
 
 if TYPE_CHECKING:
+    from harness.evaluate_client import Served
     from harness.evaluate_tasks import Exam
 
 SEED = 1234  # lm-eval's own default, so that it picks the same few-shot examples
 PROGRESS_PERIOD_S = 15.0  # where there is no terminal to redraw
+SHORT_SHARE = 0.1  # of the requests; fewer short ones hardly thin out what a quantized cache costs
 QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
@@ -161,11 +164,32 @@ def score_engine(job: Job, exams: list["Exam"], folder: Path, console: Console) 
                     context=served.context,
                     truncated=served.truncated,
                     marks=marks,
+                    warnings=list(blind_spots(served, engine.settings | station.server.effective_settings)),
                 )
                 store.write_evaluation(folder, evaluation, samples)
                 console.print(plain(f"{engine.label}, {exam.name}: scored {len(samples):,} answers"))
     except (EngineError, InputError, LoadError, WorkloadError) as error:
         fail(str(error), error.exit_code if isinstance(error, Died) else None, with_log=True)
+
+
+def blind_spots(served: "Served", settings: dict[str, Any]) -> Iterator[Finding]:
+    """Where a score says less about a setting than it seems to, or depends on more than the model."""
+    if isinstance(exact := settings.get("kv_unquantized_tokens"), int):
+        short, total = sum(length <= exact for length in served.lengths), len(served.lengths)
+        if short > SHORT_SHARE * total:
+            yield Finding(
+                "cache_untested",
+                f"{short:,} of {total:,} requests were within the {exact} tokens that the cache leaves unquantized, "
+                "so the score hides its cost. Use a task with long prompts or few-shot examples.",
+            )
+    if speculates(settings) and not served.generated:
+        yield Finding("decoding_untested", "Nothing was generated, so speculation took no part. Use a generative task.")
+    if served.windowed:
+        yield Finding(
+            "windowed",
+            f"{served.windowed:,} texts were scored in windows that fit {served.context:,} tokens. "
+            "Compare only scores from the same context, which max_context sets.",
+        )
 
 
 @contextlib.contextmanager

@@ -70,6 +70,9 @@ class Served(TemplateLM):  # type: ignore[misc]
         limits = (station.job.context, server_facts(station.running, station.job.engine).context)
         self.context: int = min(filter(None, limits), default=DEFAULT_MAX_LENGTH)
         self.truncated = 0
+        self.windowed = 0  # texts that were scored in several windows
+        self.lengths: list[int] = []  # of each request, in the tokens that the model read
+        self.generated = False
 
     @cached_property
     def opening(self) -> str | None:
@@ -101,11 +104,12 @@ class Served(TemplateLM):  # type: ignore[misc]
             list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.eot_token_id, room, 1))
             for request in requests
         ]
+        self.windowed += sum(len(windows) > 1 for windows in texts)
         scored = iter(self.likelihoods([make_disjoint_window(window) for windows in texts for window in windows]))
         return [sum(next(scored)[0] for _ in windows) for windows in texts]
 
     def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
-        asked = []
+        asked, prompts = [], []
         for text, options in (request.args for request in requests):
             options = normalize_gen_kwargs(options, DEFAULT_MAX_GEN_TOKS)
             whole = self.tok_encode(text) or [self.eot_token_id]
@@ -113,12 +117,19 @@ class Served(TemplateLM):  # type: ignore[misc]
             if len(ids) < len(whole):
                 text = self.tokens.decode(ids, skip_special_tokens=False)
             asked.append((ids if self.route.form.kind == "ids" else text, options))
-        return self.each(self.generate, asked)
+            prompts.append(len(ids))
+        replies = self.each(self.generate, asked)
+        self.generated = True
+        self.lengths += [
+            size + len(self.tok_encode(reply, False)) for size, reply in zip(prompts, replies, strict=True)
+        ]
+        return replies
 
     def likelihoods(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         if self.route.form.kind != "ids":
             raise EngineError(f"The server takes no token ids, so it cannot give their prompt logprobs. {NO_LOGPROBS}")
         fitted = [(self.fit(context + rest, reply=1, keep=len(rest) + 1), len(rest)) for context, rest in pairs]
+        self.lengths += [len(ids) - 1 for ids, _ in fitted]
         return self.each(self.likelihood, fitted)
 
     def fit(self, ids: list[int], *, reply: int, keep: int) -> list[int]:

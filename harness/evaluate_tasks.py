@@ -7,8 +7,10 @@ import json
 import math
 import random
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -77,21 +79,28 @@ def load_exams(tasks: list[str], limit: int | None, seed: int) -> list[Exam]:
     # lm-eval loads a group by its name, but not by its path.
     named = {entry.yaml_path: name for name, entry in manager.task_index.items() if entry.yaml_path in groups}
     specs = {name: named.get(path.resolve(), str(path)) for name, path in files.items()}
-    exams = [Exam(name, load(manager, specs.get(name, name), seed), limit, seed) for name in asked]
+    exams = [Exam(name, load(manager, specs.get(name, name), seed, own=name in files), limit, seed) for name in asked]
     owners: dict[str, str] = {}
     for exam in exams:
+        if exam.name in files:
+            check_answers(exam)
         for task in exam.loaded["tasks"]:
             if owners.setdefault(task, exam.name) != exam.name:
                 raise InputError(f"{owners[task]} and {exam.name} both hold a task {task!r}. Rename or drop one.")
     return exams
 
 
-def load(manager: Any, name: str, seed: int) -> dict[str, Any]:
+def load(manager: Any, name: str, seed: int, *, own: bool) -> dict[str, Any]:
     seed_globals(seed)  # some tasks shuffle their choices as they load
     try:
         loaded: dict[str, Any] = manager.load([name])
     except Exception as error:
-        remedy = "Check the task, and that its data can be reached. Paths in it start at the working directory."
+        remedy = (
+            "Check the task, and that its data can be reached. Paths in it start at the working directory."
+            if own
+            else "Its data comes from the Hugging Face hub: check the network, and HF_TOKEN if the data is gated. "
+            "Without the hub, give a task file that names local data."
+        )
         raise InputError(f"Cannot load the task {name} ({cause(error)}). {remedy}") from None
     if not loaded["tasks"]:
         raise InputError(f"{name} holds no task. Check its `task` key.")
@@ -103,6 +112,25 @@ def load(manager: Any, name: str, seed: int) -> dict[str, Any]:
     return loaded
 
 
+def check_answers(exam: Exam) -> None:
+    """lm-eval marks every reply wrong where the right answer is none of the choices, as with "1" for 1."""
+    for name, task in exam.loaded["tasks"].items():
+        if task.OUTPUT_TYPE != "multiple_choice" or task.config.process_results or task.multiple_input:
+            continue
+        for number, doc in enumerate(islice(task.eval_docs, exam.limit), 1):
+            where = f"Question {number} of {name}"
+            try:
+                choices, target = task.doc_to_choice(doc), task.doc_to_target(doc)
+                allowed = [*range(len(choices)), *choices]
+            except Exception as error:
+                raise InputError(f"{where} cannot be read ({cause(error)}). Check the task's data.") from None
+            if any(each not in allowed for each in (target if isinstance(target, list) else [target])):
+                raise InputError(
+                    f"{where} has the answer {target!r}, which is none of its {len(choices)} choices. "
+                    "Give a choice's text, or its index from 0 as a number without quotes."
+                )
+
+
 def seed_globals(seed: int) -> None:
     """As lm-eval's own command does."""
     random.seed(0)
@@ -110,7 +138,7 @@ def seed_globals(seed: int) -> None:
 
 
 def cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300, placeholder=' [...]').rstrip('.')}"
 
 
 def marks_of(report: dict[str, Any]) -> Iterator[Mark]:

@@ -43,7 +43,9 @@ def scores_alone(folder: Path) -> Results:
 def beside_speed(results: Results) -> Results:
     """Keeps the newest of each score. A model's engines all get their speed from one workload and load."""
     in_order = sorted(results.scores, key=lambda score: score.run_id)
-    scores = {(s.setup, s.label, s.task, s.questions, s.metric): s for s in in_order}.values()
+    versions = group_by(in_order, lambda score: (score.setup, score.task, score.questions, score.metric)).values()
+    # One evaluation may hold a setup under two labels.
+    scores = [s for same in versions for s in {s.label: s for s in same if s.run_id == same[-1].run_id}.values()]
     cells = _cells_by_setup(results) if scores else {}
     speeds: dict[str, Speed] = {}
     for same_model in group_by(scores, lambda score: score.model).values():
@@ -58,7 +60,7 @@ def beside_speed(results: Results) -> Results:
 def setup_id(run: Run, label: str, model: str, server: Server) -> str | None:
     """Names all that is known to decide an engine's answers. Labels are left out: a grid changes them."""
     for entry in run.suite.get("engines", []):
-        if label in (entry["label"], f"{entry['label']} ({run.id})") and entry.get("model") in ("", model):
+        if entry.get("label") in (label, label.removesuffix(f" ({run.id})")) and entry.get("model") in ("", model):
             asked = [entry.get(key) for key in ("engine", "url", "command", "settings", "model_revision")]
             reported = server.effective_settings if entry.get("url") else None
             facts = [asked, model, server.on, server.hardware, server.version, reported]
@@ -132,6 +134,7 @@ def _warnings(stored: Evaluation) -> Iterable[Finding]:
         yield Finding("simulated", "These are a simulator's answers. Score a real engine before deciding anything.")
     if caveat := stored.server.details.get("caveat"):
         yield Finding("caveat", str(caveat))
+    yield from stored.warnings
     if stored.truncated:
         message = f"{stored.truncated:,} prompts lost their start to fit {stored.context:,} tokens. Raise max_context."
         yield Finding("truncated", message)

@@ -11,6 +11,7 @@ import msgspec
 POLICIES = ("fifo", "spf", "ljf", "random")
 MAX_DRAFT_TOKENS = 16
 MASTER_PORT = 29500
+UNQUANTIZED_TOKENS = 64  # A sequence no longer than this reads nothing from a quantized cache.
 
 
 class StartError(Exception):

@@ -138,6 +138,31 @@ def test_prompts_are_cut_to_the_context_and_the_score_says_so():
     assert any(each.code == "truncated" and each.message.startswith("2 prompts") for each in scored.warnings)
 
 
+def test_a_score_says_which_settings_it_did_not_test(tmp_path):
+    torch = pytest.importorskip("torch")
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=49152, **sizes)).save_pretrained("tiny")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(Path(tokenizer_file(CPU_MODEL)).with_name(name), tmp_path / "tiny" / name)
+    engines = [
+        Entry(engine="llmeng", label="packed", settings={"kv_cache": "int2"}),
+        Entry(engine="llmeng", label="guessing", settings={"speculative": "ngram"}),
+    ]
+    settings = {"max_context": 128, "env": {"OMP_NUM_THREADS": "1"}}
+    Path("essay.yaml").write_text("include: prose.yaml\ntask: essay\ndoc_to_target: '{{question * 20}}'")
+    suite = Suite(engines=engines, models=["./tiny"], settings=settings, gpus=[])
+    scores = score(suite, ["reply.yaml", "essay.yaml"], limit=2).scores
+    assert [{each.code for each in scored.warnings} for scored in scores] == [
+        {"cache_untested"},
+        {"windowed"},
+        set(),
+        {"decoding_untested", "windowed"},
+    ]
+
+
 def long_prompts():
     Path("long.yaml").write_text("include: reply.yaml\ntask: long\nnum_fewshot: 4\n")
     return "long.yaml"
@@ -170,6 +195,8 @@ def test_a_group_stands_for_its_members(monkeypatch):
         ("include: choice.yaml\ntask: bad\ndoc_to_text: '{{absent}}'", "absent"),
         ("include: choice.yaml\ntask: bad\ndataset_kwargs: {data_files: {test: gone.jsonl}}", "gone.jsonl"),
         ("include: choice.yaml\ntask: bad\nunsafe_code: true", "runs the model's code"),
+        ("include: choice.yaml\ntask: bad\ndoc_to_target: '{{answer + 1}}'", "Question 2 of bad has the answer 2"),
+        ("include: choice.yaml\ntask: bad\ndoc_to_target: question", "none of its 2 choices"),
         ("include: choice.yaml", "both hold a task 'choice'"),
     ],
 )

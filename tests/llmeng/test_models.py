@@ -7,9 +7,10 @@ import torch
 
 from engines.llmeng.api.text import load_chat_template, load_tokenizer
 from engines.llmeng.config import read_config
+from engines.llmeng.kivi import layout
 from engines.llmeng.messages import Generate, Sampling
 from engines.llmeng.model.loading import load_runners
-from engines.llmeng.settings import Settings, StartError
+from engines.llmeng.settings import UNQUANTIZED_TOKENS, Settings, StartError
 from engines.llmeng.support import check_features
 
 TINY = {
@@ -128,6 +129,10 @@ def test_chat_template_equals_transformers(smollm2):
         messages, tokenize=False, add_generation_prompt=True
     )
     assert load_chat_template(smollm2).render(messages=messages, add_generation_prompt=True) == expected
+
+
+def test_the_engine_reports_the_window_that_its_quantized_cache_has():
+    assert UNQUANTIZED_TOKENS == layout.WINDOW
 
 
 def test_older_spelling_of_rotary_scaling(tmp_path):

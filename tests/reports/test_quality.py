@@ -101,7 +101,7 @@ def test_a_score_never_goes_to_another_setup(measure, score, asked, server):
 
 def test_a_later_run_shows_the_newest_score_whatever_its_label(measure, score):
     awq = {"engine": "a", "settings": {"quantization": "awq"}}
-    score(entry("a", **awq), 0.1)
+    score(entry("a in a grid", **awq), 0.1)
     score(entry("a", **awq), 0.2, failure="long ago")
     assert [each.value for each in score(entry("a"), 0.3).scores] == [0.2, 0.3]
     results = measure(entry("a quantization=awq", **awq))

@@ -22,6 +22,7 @@ from engines.llmeng.api.link import Link
 from engines.llmeng.api.replies import ChatReply, Reply, event
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Ready
+from engines.llmeng.settings import UNQUANTIZED_TOKENS
 
 MAX_BODY_BYTES = 16 * 2**20
 OPEN_PATHS = ("/health", "/metrics")
@@ -99,6 +100,8 @@ class Api(Collector):
 
     async def version(self, request: web.Request) -> web.Response:
         settings = {**msgspec.structs.asdict(self._settings), "kv_cache_tokens": self._cache_tokens}
+        if self._settings.kv_cache != "auto":
+            settings["kv_unquantized_tokens"] = UNQUANTIZED_TOKENS
         return web.json_response({"version": VERSION, "settings": settings})
 
     async def metrics(self, request: web.Request) -> web.Response:
