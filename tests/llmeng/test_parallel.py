@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -13,12 +14,15 @@ import psutil
 import pytest
 import requests
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from engines.llmeng.config import read_config
-from engines.llmeng.messages import Generate, Sampling
+from engines.llmeng.messages import Generate, Sampling, Start
 from engines.llmeng.model.loading import load_runners
 from engines.llmeng.model.weights import build_weights, checkpoint_source, random_source
+from engines.llmeng.parallel.follower import connect
+from engines.llmeng.parallel.leader import Followers
+from engines.llmeng.parallel.peers import Hello, fingerprint
 from engines.llmeng.parallel.shards import Shard
 from engines.llmeng.settings import Settings, StartError, parse_flags
 from engines.llmeng.support import check_features
@@ -118,6 +122,25 @@ def test_two_ranks_give_one_ranks_tokens_and_fail_together(save, generate, byte_
         follower.kill()
         assert [process.wait(60) for process in processes] == [1] * nodes
         eventually(lambda: all(map(gone, family)), 60)
+
+
+def test_a_node_with_other_weights_is_refused(save):
+    folder = save(DENSE)
+    config, ours = read_config(folder), fingerprint(folder)
+    tensors = load_file(folder / "model.safetensors")
+    (tuned := folder / "tuned").mkdir()
+    save_file(tensors, tuned / "model.safetensors")
+    assert fingerprint(tuned) == ours
+    tensors["model.layers.1.mlp.up_proj.weight"] += 0.01
+    save_file(tensors, tuned / "model.safetensors")
+
+    settings = Settings(model="", device="cpu", tensor_parallel=2, nnodes=2, master_port=free_port())
+    with ThreadPoolExecutor() as pool:
+        joining = pool.submit(Followers, Start(settings, config, str(folder)), print)
+        with (leader := connect(settings)).socket:
+            leader.send(Hello(1, 2, "cpu", config, fingerprint(tuned)))
+            with pytest.raises(StartError, match="rank 1 has other weights"):
+                joining.result()
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -9,12 +9,12 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import msgspec
 
 from engines.llmeng.messages import Refused, Start
-from engines.llmeng.parallel.peers import JOIN_TIMEOUT_S, Hello, Message, Peer, Run, Welcome, leave
+from engines.llmeng.parallel.peers import JOIN_TIMEOUT_S, Hello, Message, Peer, Run, Welcome, fingerprint, leave
 from engines.llmeng.settings import Settings, StartError
 
 
@@ -42,8 +42,11 @@ def follow(rank: int, start: Start) -> None:
     leader.watch(inbox.put, "rank 0 has gone" if start.settings.node_rank else "")  # Node 0 speaks for itself.
     try:
         ranks, device = start.settings.tensor_parallel, claim_device(start.settings, rank)
-        leader.send(Hello(rank, ranks, device, start.config))
-        welcome = inbox.get()
+        leader.send(Hello(rank, ranks, device, start.config, fingerprint(Path(start.folder))))
+        try:
+            welcome = inbox.get(timeout=JOIN_TIMEOUT_S)
+        except Empty:
+            leave(f"no welcome from rank 0 in {JOIN_TIMEOUT_S} s; check that --master-port is not another program's")
         assert isinstance(welcome, Welcome)
         store = reach_store(leader.socket.getpeername()[0], welcome.store_port)
         join(store, rank, ranks, device, leader.socket.getsockname()[0])

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from ipaddress import ip_address
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from engines.llmeng.batch import Batch, Executor, Sampled
 from engines.llmeng.messages import Refused, Start, frame
 from engines.llmeng.parallel.group import claim_device, join, open_store
 from engines.llmeng.parallel.nodes import start_ranks
-from engines.llmeng.parallel.peers import JOIN_TIMEOUT_S, Hello, Message, Peer, Run, Welcome, leave
+from engines.llmeng.parallel.peers import JOIN_TIMEOUT_S, Hello, Message, Peer, Run, Welcome, fingerprint, leave
 from engines.llmeng.settings import Settings, StartError
 
 
@@ -31,7 +32,8 @@ class Followers:
             self.peers: dict[int, Peer] = {}
             if settings.nnodes > 1:
                 print(f"llmeng: waiting for the other nodes at {address}:{port}", file=sys.stderr)
-            self._gather(listener, Hello(0, ranks, device, start.config), refuse)
+            weights = "" if settings.dummy_weights else fingerprint(Path(start.folder))
+            self._gather(listener, Hello(0, ranks, device, start.config, weights), refuse)
         store = open_store(address)
         for peer in self.peers.values():
             peer.send(Welcome(settings, store.port))
@@ -61,11 +63,13 @@ class Followers:
             if not isinstance(hello, Hello):  # a port check, perhaps
                 peer.socket.close()
                 continue
-            if hello.rank not in missing or replace(hello, rank=0) != own:
+            if hello.rank not in missing or replace(hello, rank=0, weights=own.weights) != own:
                 raise StartError(
                     f"rank {hello.rank} does not match: give every node the same --model, --device, "
                     "--tensor-parallel and --nnodes, and its own --node-rank"
                 )
+            if own.weights not in ("", hello.weights):
+                raise StartError(f"rank {hello.rank} has other weights; give every node a copy of the same files")
             self.peers[hello.rank] = peer
             peer.watch(deliver, f"rank {hello.rank} has gone")
 

@@ -27,12 +27,13 @@ def start_ranks(start: Start, ranks: Iterable[int]) -> dict[int, "subprocess.Pop
 def serve_node(settings: Settings, config: ModelConfig, folder: Path) -> int:
     """The life of a node other than the first: it ends with the first of its ranks that does."""
     first = settings.node_rank * settings.local_ranks
-    processes = start_ranks(Start(settings, config, str(folder)), range(first, first + settings.local_ranks)).values()
+    processes = start_ranks(Start(settings, config, str(folder)), range(first, first + settings.local_ranks))
     try:
-        while all(process.poll() is None for process in processes):
+        while not (ended := [rank for rank, process in processes.items() if process.poll() is not None]):
             time.sleep(0.1)
+        print(f"llmeng: rank {ended[0]} ended with status {processes[ended[0]].returncode}", file=sys.stderr)
         return 1
     finally:
-        for process in processes:
+        for process in processes.values():
             process.kill()
             process.wait()

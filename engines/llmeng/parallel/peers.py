@@ -1,11 +1,13 @@
 """The connections between rank 0 and the others. They carry batches, and by closing they tell of a death."""
 
+import hashlib
 import os
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
@@ -16,6 +18,7 @@ from engines.llmeng.messages import Refused, Unframer, frame
 from engines.llmeng.settings import Settings
 
 JOIN_TIMEOUT_S = 900  # Nodes download the model first, each at its own pace.
+SAMPLES = 64  # from each file
 # A node that vanishes without closing its sockets is given up after 20 s.
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 20_000}
 
@@ -25,6 +28,7 @@ class Hello(msgspec.Struct, tag=True, array_like=True):
     ranks: int
     device: str
     config: ModelConfig
+    weights: str  # from `fingerprint`
 
 
 class Welcome(msgspec.Struct, tag=True, array_like=True):
@@ -68,6 +72,18 @@ class Peer:
         with suppress(OSError, msgspec.DecodeError):
             while data := self.socket.recv(1 << 16):
                 yield from unframer.feed(data)
+
+
+def fingerprint(folder: Path) -> str:
+    """Of samples from a checkpoint: enough to tell a model from a fine-tune, which shares its config."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("model*.safetensors")):
+        with suppress(OSError), path.open("rb") as file:  # Loading explains a file that cannot be read.
+            size = file.seek(0, os.SEEK_END)
+            for sample in range(SAMPLES):
+                file.seek(size * sample // SAMPLES)
+                digest.update(file.read(256))
+    return digest.hexdigest()
 
 
 def leave(reason: str) -> NoReturn:
