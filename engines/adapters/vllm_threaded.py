@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from engines.adapters import vllm
 from engines import PROJECT_VERSION
+from engines.adapters import vllm
 from engines.adapters.flags import cpu_threads, refuse
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
 
