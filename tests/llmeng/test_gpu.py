@@ -20,14 +20,16 @@ from engines.llmeng.settings import Settings
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 BLOCK = 64
+MIXTURE = {"hidden": 2048, "mlp": 768, "heads": 32, "kv_heads": 4, "head_dim": 128, "experts": Experts(128, 8, True)}
 MODELS = {  # The widths of real models, with few layers.
     "qwen3-0.6b": {"layers": 3, "hidden": 1024, "mlp": 3072, "heads": 16, "kv_heads": 8, "head_dim": 128},
     "qwen3-8b": {"hidden": 4096, "mlp": 12288, "heads": 32, "kv_heads": 8, "head_dim": 128},
     "qwen3-32b": {"hidden": 5120, "mlp": 25600, "heads": 64, "kv_heads": 8, "head_dim": 128},
     "smollm2": {"hidden": 576, "mlp": 1536, "heads": 9, "kv_heads": 3, "head_dim": 64, "qk_norm": False},
     "tiny": {"hidden": 64, "mlp": 96, "heads": 2, "kv_heads": 1, "head_dim": 64},
+    "tiny-mixture": {"hidden": 64, "mlp": 96, "heads": 2, "kv_heads": 1, "head_dim": 64, "experts": Experts(16, 3)},
+    "qwen3-30b-a3b": MIXTURE,
 }
-MIXTURE = {"hidden": 2048, "mlp": 768, "heads": 32, "kv_heads": 4, "head_dim": 128, "experts": Experts(128, 8, True)}
 HYBRID = {"hidden": 1024, "mlp": 3584, "heads": 8, "kv_heads": 2, "head_dim": 256}
 
 
@@ -89,6 +91,10 @@ class Checked:
         errors, roundings = torch.cat(self.errors), torch.cat(self.roundings)
         assert errors.mean() < 1.2 * roundings.mean() + 2e-5
         assert errors.max() < 2 * roundings.max() + 2e-5
+        # Rounding can change a router's choice, and the large errors of those rows would hide a path's small ones.
+        for megakernel in {route.megakernel for _, route in self.routes}:
+            taken = torch.tensor([route.megakernel == megakernel for rows, route in self.routes for _ in range(rows)])
+            assert errors[taken].median() < 1.2 * roundings[taken].median() + 2e-5
 
 
 def make_settings(**changes):
@@ -112,7 +118,10 @@ def test_megakernel_at_every_batch_size_and_back(model, make_config, make_reques
     assert decodes == {(rows, rows <= most) for rows in range(1, 11)}
 
 
-@pytest.mark.parametrize(("model", "layers"), [("qwen3-0.6b", 28), ("qwen3-8b", 6), ("smollm2", 30), ("tiny", 9)])
+@pytest.mark.parametrize(
+    ("model", "layers"),
+    [("qwen3-0.6b", 28), ("qwen3-8b", 6), ("smollm2", 30), ("tiny", 9), ("tiny-mixture", 9), ("qwen3-30b-a3b", 3)],
+)
 def test_megakernel_gives_the_same_bits_every_time(model, layers, make_config):
     """It adds in a fixed order, so any difference is a race."""
     if torch.cuda.get_device_capability() != (9, 0):
@@ -171,12 +180,11 @@ def test_batched_with_chunks_preemption_and_shared_prefixes(model, changes, make
 )
 def test_experts_and_delta_nets_in_graphs(sizes, make_config, make_requests, generate):
     config = make_config(**sizes, vocab=5003)
-    checked = Checked(config, make_settings(max_batch_tokens=1024, prefix_cache=False), 36)
+    checked = Checked(config, make_settings(max_batch_tokens=1024, prefix_cache=False, megakernel="off"), 36)
     requests = make_requests([(size, 20) for size in (1100, 1, 129, *range(48, 64))], config.vocab)
     _, stats = generate(checked, checked.settings, requests, 36, BLOCK)
     checked.assert_within_rounding()
     assert stats.preemptions
-    assert not checked.runner.megakernels
     assert checked.settings.eager or all(route in checked.runner.graphs for _, route in checked.routes)
 
 

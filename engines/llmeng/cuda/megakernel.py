@@ -14,17 +14,18 @@ from engines.llmeng.model.inputs import Field, Inputs
 from engines.llmeng.model.weights import Weights, layer_parameters
 
 ROW_COUNTS = (1, 2, 4, 8)
+MIXTURE_ROW_COUNTS = (1, 2)  # Rows that chose the same expert each read it.
 THREADS = 320
 SHARED_BYTES = 227 * 1024
 ACTIVATION_BYTES = 100 * 1024  # of the shared memory; most of the rest is the ring of weights
 MAX_SPLITS = 16
 SMALL_LAYER = 2**26  # parameters; below this, a layer's time goes as much to hand-overs as to reading weights
 UNEVEN_PAGES = 32  # The time to attend over this many is about what the megakernel saves on a layer.
-PHASES = ("qkv", "attention", "merge", "out", "gate_up", "down", "head")
+PHASES = ("qkv", "attention", "merge", "out", "router", "gate_up", "down", "head")
 
 
 def constants(config: ModelConfig, cache: Cache, rows: int, blocks: int) -> dict[str, float]:
-    small = layer_parameters(config) < SMALL_LAYER
+    small, experts = layer_parameters(config) < SMALL_LAYER, config.experts
     return {
         "LAYERS": config.layers,
         "HIDDEN": config.hidden,
@@ -35,6 +36,9 @@ def constants(config: ModelConfig, cache: Cache, rows: int, blocks: int) -> dict
         "VOCAB": config.vocab,
         "EPS": config.norm_eps,
         "QK_NORM": int(config.qk_norm),
+        "EXPERTS": experts.count if experts else 0,
+        "ACTIVE": experts.active if experts else 0,
+        "RENORMALIZE": int(experts.renormalize) if experts else 0,
         "ROWS": rows,
         "BLOCKS": blocks,
         "PAGE": cache.block_size,
@@ -50,6 +54,10 @@ def constants(config: ModelConfig, cache: Cache, rows: int, blocks: int) -> dict
     }
 
 
+def inner_width(config: ModelConfig, rows: int) -> int:
+    return config.mlp * (rows * config.experts.active if config.experts else 1)
+
+
 def compile_megakernel(values: dict[str, float]) -> bytes:
     return compile_cubin(Path(__file__).parent / "decode" / "decode.cu", "sm_90", values)
 
@@ -57,16 +65,19 @@ def compile_megakernel(values: dict[str, float]) -> bytes:
 def start_compiling(config: ModelConfig, cache: Cache, ranks: int = 1) -> dict[int, Future[bytes]]:
     """A binary for each number of rows, smallest first, built in the background. Raises if none would work."""
     gpu = torch.cuda.get_device_properties()
-    blocks, widest = gpu.multi_processor_count, max(config.hidden, config.mlp, config.heads * config.head_dim)
+    blocks, experts = gpu.multi_processor_count, config.experts
     counts = [
         rows
-        for rows in ROW_COUNTS
-        if rows <= min(cache.seats, blocks // config.kv_heads, ACTIVATION_BYTES // (2 * widest))
+        for rows in (MIXTURE_ROW_COUNTS if experts else ROW_COUNTS)
+        if rows <= min(cache.seats, blocks // config.kv_heads)
+        and 2 * rows * max(config.hidden, inner_width(config, rows), config.heads * config.head_dim) <= ACTIVATION_BYTES
     ]
     needs = {
         "a Hopper GPU": (gpu.major, gpu.minor) == (9, 0),
         "a single rank": ranks == 1,
-        "a model without experts or delta-net layers": not (config.experts or config.delta),
+        "a model without delta-net layers": not config.delta,
+        "at most 128 experts, in eights, up to 1,024 wide and 32 to a token": not experts
+        or (experts.count in range(8, 129, 8) and config.mlp <= 1024 and experts.active <= 32),
         "bfloat16": cache.kv.dtype == torch.bfloat16,
         "2 to 255 layers": 2 <= config.layers <= 255,
         "a head size of 64 or 128": config.head_dim in (64, 128),
@@ -91,16 +102,15 @@ class Megakernel:
         self._logits = logits[:rows]
         self._page, self._blocks_a_head = cache.block_size, blocks // config.kv_heads
         self._splits = min(MAX_SPLITS, self._blocks_a_head // rows)
-        addresses = [  # struct Layer
-            [
-                0 if tensor is None else tensor.data_ptr()
-                for tensor in (at.attention_norm, at.qkv, at.qk_norm, at.out, at.mlp_norm, at.gate_up, at.down, kv)
-            ]
+        tensors = [  # struct Layer
+            (at.attention_norm, at.qkv, at.qk_norm, at.out, at.mlp_norm, at.router, at.gate_up, at.down, kv)
             for at, kv in zip(weights.layers, cache.kv, strict=True)
         ]
+        addresses = [[0 if tensor is None else tensor.data_ptr() for tensor in layer] for layer in tensors]
         layers = torch.tensor(addresses, dtype=torch.int64, device="cuda")
         head_words = 2 * config.head_dim + MAX_SPLITS * (config.head_dim + 8)
-        words = config.heads * head_words + 2 * config.kv_heads * config.head_dim + 2 * config.hidden + config.mlp
+        words = config.heads * head_words + 2 * config.kv_heads * config.head_dim + 2 * config.hidden
+        words += (config.experts.count if config.experts else 4) + inner_width(config, rows)
         mail = torch.zeros(rows * words, dtype=torch.int32, device="cuda")  # struct Mail
         self.cycles = torch.zeros(blocks, len(PHASES), 2, dtype=torch.int32, device="cuda")
         """If built with TIMELINE, each block's clock cycles in each phase: waiting for its input, and working."""

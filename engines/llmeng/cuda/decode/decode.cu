@@ -1,8 +1,8 @@
 // One decode step of up to 8 sequences, all layers, in one launch. megakernel.py defines the model's constants.
 //
 // There is one block on each multiprocessor. In each, a loader warp streams the block's share of every matrix, and
-// of the KV cache, through a ring in shared memory. It depends on nothing that the step computes, so it keeps the
-// memory bus busy while the eight worker warps wait for other blocks. A scout warp runs ahead of it.
+// of the KV cache, through a ring in shared memory. It depends on nothing that the step computes but a router's
+// choice, so it keeps the memory bus busy while the eight worker warps wait for other blocks. A scout warp runs ahead.
 //
 // Blocks meet at no barrier. They pass activations as "mail": float32 words in global memory whose low byte is a
 // stamp, the layer's number plus one. A reader polls the words themselves, so a hand-over costs one trip to the L2
@@ -12,6 +12,7 @@
 #include "layout.cuh"
 #include "instructions.cuh"
 #include "mail.cuh"
+#include "routing.cuh"
 #include "division.cuh"
 #include "loader.cuh"
 #include "worker.cuh"
@@ -23,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 64, 1) decode(
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   int thread = threadIdx.x;
   long long deadline = clock64() + PATIENCE;
-  shared.started = 0;
+  shared.started = 0, shared.routed = 0;
   if (thread < LAYERS) shared.layers[thread] = layers[thread];
   if (thread < ROWS) {
     const int* row = rows + thread * FIELDS;
@@ -40,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 64, 1) decode(
 
   Context context(rows, tables);
   if (thread >= WORKERS + 32) return Scout{deadline}.run(context, norm, head);
-  if (thread >= WORKERS) return Loader{deadline}.run(context, norm, head);
+  if (thread >= WORKERS) return Loader{deadline, mail}.run(context, norm, head);
   using Owned = Matrix<OUT>;
   for (int at = thread; at < (Owned::end() - Owned::begin()) * ROWS * 8; at += WORKERS) {
     int tile = at / (8 * ROWS), row = at / 8 % ROWS, column = (Owned::begin() + tile) * 8 + at % 8;

@@ -2,9 +2,14 @@
 
 // A tile is 8 lines of a matrix; of gate_up, 4 gate lines and their 4 up lines.
 template <Phase PHASE> struct Matrix {
-  static constexpr int LINES = PHASE == QKV_PHASE ? QKV : PHASE == GATE_UP ? 2 * MLP : PHASE == HEAD ? VOCAB : HIDDEN;
-  static constexpr int WIDTH = PHASE == OUT ? QUERIES : PHASE == DOWN ? MLP : HIDDEN;
-  static constexpr int TILES = ceil_div(LINES, 8), CHUNKS = ceil_div(WIDTH, CHUNK);
+  static constexpr int LINES = PHASE == QKV_PHASE ? QKV
+                               : PHASE == ROUTER  ? greater(EXPERTS, 8)
+                               : PHASE == GATE_UP ? 2 * INNER
+                               : PHASE == HEAD    ? VOCAB
+                                                  : HIDDEN;
+  static constexpr int WIDTH = PHASE == OUT ? QUERIES : PHASE == DOWN ? INNER : HIDDEN;
+  static constexpr int STEP = EXPERTS && PHASE == DOWN ? MLP : CHUNK;  // columns of a stage, which has one expert's
+  static constexpr int TILES = ceil_div(LINES, 8), CHUNKS = ceil_div(WIDTH, STEP);
   static constexpr bool NORMED = PHASE != OUT && PHASE != DOWN;
 
   // A block that had not followed the earlier layers' `hidden` would take the last launch's for the head's input.
@@ -12,8 +17,14 @@ template <Phase PHASE> struct Matrix {
 
   static inline int begin() { return min(blockIdx.x, SHARES) * TILES / SHARES; }
   static inline int end() { return min(blockIdx.x + 1, SHARES) * TILES / SHARES; }
-  static inline int line(int tile, int i) {
-    return PHASE == GATE_UP ? i / 4 * MLP + tile * 4 + i % 4 : min(tile * 8 + i, LINES - 1);
+  static inline bool in_stage(int offset) { return STEP == CHUNK || offset < STEP; }
+
+  // Where a column of the tile's i-th line lies in the weights.
+  static inline long long offset(int tile, int i, int column) {
+    int line = PHASE == GATE_UP ? i / 4 * MLP + tile * 4 + i % 4 : min(tile * 8 + i, LINES - 1);
+    if (EXPERTS && PHASE == GATE_UP) line += (2 * shared.experts[tile * 4 / MLP] - tile * 4 / MLP) * MLP;
+    if (EXPERTS && PHASE == DOWN) return ((long long)shared.experts[column / MLP] * HIDDEN + line) * MLP;
+    return (long long)line * WIDTH + column;
   }
 };
 
@@ -52,9 +63,8 @@ inline void prefetch_norm(const bf16* weights, int count) {
 template <Phase PHASE, class Reader> inline void read_matrix(Reader& reader, const bf16* weights) {
   using M = Matrix<PHASE>;
   ROLLED for (int tile = M::begin(); tile < M::end(); tile++)
-    ROLLED for (int column = 0; column < M::WIDTH; column += CHUNK)
-      reader.read(weights + (long long)M::line(tile, threadIdx.x % 8) * M::WIDTH + column,
-                  2 * min(CHUNK, M::WIDTH - column));
+    ROLLED for (int column = 0; column < M::WIDTH; column += M::STEP)
+      reader.read(weights + M::offset(tile, threadIdx.x % 8, column), 2 * min(M::STEP, M::WIDTH - column));
 }
 
 // Every stage before the head's, in the order in which the workers take them. Lanes 0 to 7 each name one line.
@@ -69,6 +79,11 @@ template <class Reader> inline void read_layers(Reader& reader, const Context& c
       ROLLED for (int values = 0; values < 2; values++)
         reader.read(context.page(layer.cache, values, page) + threadIdx.x % 8 * 8 * DIM, 2 * 8 * DIM);
     read_matrix<OUT>(reader, layer.out);
+    if (EXPERTS) {
+      read_matrix<ROUTER>(reader, layer.router);
+      // A block with no part in the experts holds nobody up, so it could miss the scores.
+      if (blockIdx.x < greater(Matrix<GATE_UP>::SHARES, Matrix<DOWN>::SHARES)) reader.await_routing(index);
+    }
     read_matrix<GATE_UP>(reader, layer.gate_up);
     read_matrix<DOWN>(reader, layer.down);
   }

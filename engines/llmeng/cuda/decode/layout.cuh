@@ -18,10 +18,12 @@ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int SPLITS = lesser(MAX_SPLITS, BLOCKS / (ROWS * KV_HEADS));  // blocks that share one head's context
 constexpr int BUNCH = lesser(8, 32 / ROWS);                             // tiles whose sums the workers finish at once
 
-enum Phase { QKV_PHASE, ATTENTION, MERGE, OUT, GATE_UP, DOWN, HEAD, PHASES };
+constexpr int SLOTS = EXPERTS ? ROWS * ACTIVE : 1, INNER = SLOTS * MLP;  // see routing.cuh
+
+enum Phase { QKV_PHASE, ATTENTION, MERGE, OUT, ROUTER, GATE_UP, DOWN, HEAD, PHASES };
 
 struct Layer {
-  const bf16 *attention_norm, *qkv, *qk_norm, *out, *mlp_norm, *gate_up, *down;
+  const bf16 *attention_norm, *qkv, *qk_norm, *out, *mlp_norm, *router, *gate_up, *down;
   bf16* cache;
 };
 
@@ -30,13 +32,14 @@ struct Mail {
   u32 partial[ROWS][HEADS][MAX_SPLITS][DIM + 8];  // weighted values, then (peak, weight) twice
   u32 attended[ROWS][QUERIES];
   u32 middle[ROWS][HIDDEN];
-  u32 gated[ROWS][MLP];
+  u32 scores[ROWS][greater(EXPERTS, 4)];
+  u32 gated[ROWS][INNER];
   u32 hidden[ROWS][HIDDEN];
 };
 
 struct Scratch {
-  alignas(16) bf16 x[ROWS][greater(greater(HIDDEN, MLP), QUERIES) + 8];  // each warp touches only its own slices
-  alignas(16) bf16 heads[GROUP + 2][DIM + 8];                            // the new token's queries, key and value
+  alignas(16) bf16 x[ROWS][greater(greater(HIDDEN, INNER), QUERIES) + 8];  // in a phase, each warp has its own slices
+  alignas(16) bf16 heads[GROUP + 2][DIM + 8];                              // the new token's queries, key and value
   alignas(16) float sums[2][WARPS][BUNCH][ROWS][8];
   alignas(16) float scores[2][8][PAGE + 8];
   alignas(16) float squares[ROWS][WARPS];
@@ -44,6 +47,9 @@ struct Scratch {
   Layer layers[LAYERS];
   int tokens[ROWS], lengths[ROWS];
   volatile int started;  // stages, by the loader
+  volatile int routed;   // layers
+  volatile int experts[SLOTS];
+  float shares[SLOTS];
   u32 cycles[PHASES][2];
 };
 

@@ -6,6 +6,7 @@
 
 struct Loader {
   long long deadline;
+  const Mail* mail;
   Cursor next, oldest;
   int started = 0, spare = IN_FLIGHT;  // stages; more in flight would make the workers' polls queue behind them
 
@@ -28,6 +29,8 @@ struct Loader {
                    ::"r"(address(shared.ring[next.stage][lane])), "l"(line), "r"(bytes), "r"(filled) : "memory");
     next.advance();
   }
+
+  inline void await_routing(int layer) { choose_experts(mail, layer + 1, deadline); }
 
   inline void run(const Context& context, const bf16* norm, const bf16* head) {
     read_layers(*this, context, norm);
@@ -52,6 +55,10 @@ struct Scout {
         asm volatile(READ_ONCE("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, once;")
                      ::"l"(line), "r"(bytes));
     }
+  }
+
+  inline void await_routing(int layer) {
+    for (; shared.routed <= layer; check(deadline)) __nanosleep(50);
   }
 
   inline void run(const Context& context, const bf16* norm, const bf16* head) {

@@ -37,11 +37,13 @@ struct Worker {
   }
 
   template <Phase PHASE> inline Slice load_slice(u32 line, int chunk) const {
-    constexpr int WIDTH = Matrix<PHASE>::WIDTH;
+    using M = Matrix<PHASE>;
     Slice slice = {};
-    UNROLL for (int k = 0; k < SLICE / 32; k++)
-      if (WIDTH % CHUNK == 0 || chunk * CHUNK + warp * SLICE + k * 32 < WIDTH)
+    UNROLL for (int k = 0; k < SLICE / 32; k++) {
+      int offset = warp * SLICE + k * 32;
+      if (M::in_stage(offset) && (M::WIDTH % M::STEP == 0 || chunk * M::STEP + offset < M::WIDTH))
         slice.at[k] = load_matrices(line + 64 * k);
+    }
     return slice;
   }
 
@@ -52,8 +54,8 @@ struct Worker {
   }
 
   template <Phase PHASE> inline Slice take_inputs(int chunk) const {
-    int row = min(lane % 8, ROWS - 1);
-    return load_slice<PHASE>(address(&shared.x[row][chunk * CHUNK + warp * SLICE + stacked_column(lane)]), chunk);
+    int row = min(lane % 8, ROWS - 1), column = chunk * Matrix<PHASE>::STEP + warp * SLICE + stacked_column(lane);
+    return load_slice<PHASE>(address(&shared.x[row][column]), chunk);
   }
 
   inline void keep(const Product& product, int place) {
@@ -67,14 +69,15 @@ struct Worker {
     using M = Matrix<PHASE>;
     constexpr int SPAN = lesser(M::CHUNKS, greater(1, 12 / ROWS));  // chunks in one round of polling
     UNROLL for (int round = 0; round < M::CHUNKS; round += SPAN) {
-      int first = round * CHUNK + warp * SLICE + lane * 4;
+      int first = round * M::STEP + warp * SLICE + lane * 4;
       uint2 weights[SPAN];
       float4 values[SPAN * ROWS];
       auto inside = [&](int i) {
         int chunk = round + i / ROWS;
-        return (chunk + 1) * CHUNK <= M::WIDTH || (chunk < M::CHUNKS && first + i / ROWS * CHUNK < M::WIDTH);
+        return M::in_stage(warp * SLICE + lane * 4) &&
+               ((chunk + 1) * M::STEP <= M::WIDTH || (chunk < M::CHUNKS && first + i / ROWS * M::STEP < M::WIDTH));
       };
-      auto words = [&](int i) { return source + first + (i % ROWS * M::WIDTH + i / ROWS * CHUNK); };
+      auto words = [&](int i) { return source + first + (i % ROWS * M::WIDTH + i / ROWS * M::STEP); };
       UNROLL for (int i = 0; i < SPAN; i++)
         if (M::NORMED && inside(i * ROWS)) weights[i] = load_four(norm + first + i * CHUNK);
       if (PHASE != QKV_PHASE || stamp) {
@@ -82,7 +85,7 @@ struct Worker {
         collect(values, words, inside, stamp, deadline);
       }
       UNROLL for (int i = 0; i < SPAN * ROWS; i++) {
-        int row = i % ROWS, column = first + i / ROWS * CHUNK;
+        int row = i % ROWS, column = first + i / ROWS * M::STEP;
         if (!inside(i)) continue;
         if (PHASE == QKV_PHASE && !stamp)
           values[i] = widen(load_four(embedding + (long long)shared.tokens[row] * HIDDEN + column));
@@ -111,8 +114,11 @@ struct Worker {
     float up = PHASE == GATE_UP ? __shfl_down_sync(ALL, value, 4) : 0;
     if (place >= count) return;
     if (PHASE == QKV_PHASE) post(&mail->qkv[row][line], value, stamp);
-    if (PHASE == GATE_UP && i < 4)
-      post(&mail->gated[row][tile * 4 + i], __fdividef(value, 1 + __expf(-value)) * up, stamp);
+    if (PHASE == ROUTER) post(&mail->scores[row][line], value, stamp);
+    if (PHASE == GATE_UP && i < 4) {
+      float gated = __fdividef(value, 1 + __expf(-value)) * up;
+      post(&mail->gated[row][tile * 4 + i], routed_part(gated, row, tile * 4), stamp);
+    }
     if (PHASE == OUT || PHASE == DOWN)
       post(PHASE == OUT ? &mail->middle[row][line] : &mail->hidden[row][line],
            shared.residual[tile - M::begin()][row][i] += value, stamp);
@@ -300,6 +306,7 @@ struct Worker {
       attend(context, layer, cos, sin, stamp);
       merge(stamp);
       matrix<OUT>(mail->attended[0], stamp, nullptr, stamp);
+      if (EXPERTS) matrix<ROUTER>(mail->middle[0], stamp, layer.mlp_norm, stamp);
       matrix<GATE_UP>(mail->middle[0], stamp, layer.mlp_norm, stamp);
       matrix<DOWN>(mail->gated[0], stamp, nullptr, stamp);
     }
