@@ -159,13 +159,14 @@ def test_attention(make_config, dtype, heads, kv_heads, dim, spans):
     [
         (DeltaNet(1, 8, 1, 2, 12, 20, 4), torch.float32),
         pytest.param(DeltaNet(1, 64, 16, 32, 128, 128, 4), torch.bfloat16, marks=ON_GPU),
+        pytest.param(DeltaNet(1, 8, 8, 16, 12, 20, 4), torch.bfloat16, marks=ON_GPU),
     ],
 )
 def test_delta_net(make_config, net, dtype):
     config = make_config(delta=net)
     fast, reference = both_ops(config, dtype)
-    batch = chunks([(0, 1), (9, 1), (0, 2), (5, 2), (3, 200 if GPU else 11)])
-    rates = torch.stack([-torch.rand(net.value_heads), torch.randn(net.value_heads)]).to(DEVICE)
+    batch = chunks([(0, 1), (9, 1), (0, 2), (5, 2), (3, 300 if GPU else 131)])
+    rates = torch.stack([-torch.logspace(-3, 0, net.value_heads), torch.randn(net.value_heads)]).to(DEVICE)
     layer = SimpleNamespace(index=1, taps=noise(net.taps, net.channels, dtype=dtype), rates=rates)
     ours = Recurrent.allocate(config, len(batch), layer.taps)
     for tensor in (ours.recent, ours.states):
@@ -173,6 +174,7 @@ def test_delta_net(make_config, net, dtype):
     theirs = Recurrent(ours.recent.float().clone(), ours.states.clone())
     tokens = Shape.of(batch).tokens
     projected = noise(tokens + 3, net.channels + 2 * net.value_heads, dtype=dtype)
+    projected[40:100] = projected[40]  # Keys that repeat make the hardest system to solve.
     expected = reference.recall(projected[:tokens].float(), layer, theirs, upload(batch))
     assert_close(fast.recall(projected, layer, ours, upload(batch, 3))[:tokens].flatten(1), expected.flatten(1), dtype)
     assert_close(ours.states.flatten(2), theirs.states.flatten(2), dtype)

@@ -6,8 +6,9 @@ from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engines.llmeng.config import ModelConfig
+from engines.llmeng.cuda.delta import recall
 from engines.llmeng.cuda.experts import ExpertKernels
-from engines.llmeng.cuda.kernels import attention, delta, layers, sampling
+from engines.llmeng.cuda.kernels import attention, layers, sampling
 from engines.llmeng.hybrid.delta import DeltaLayer, Recurrent
 from engines.llmeng.model.inputs import EXTRA_PIECES, MAX_PARTS, TILE, Inputs
 from engines.llmeng.model.ops import TorchOps
@@ -19,9 +20,6 @@ DECODE = {"num_warps": 4, "num_stages": 2}
 GATED = {"M": 128, "N": 128, "K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
 FUSE_GATE_FROM = 512  # tokens; below this, cuBLAS and a separate activation are faster
 RACE_BLOCK = 2048
-
-CONVOLVE = {"TOKENS": 8, "BLOCK": 128}
-RECUR = {"BLOCK": 16, "num_warps": 1}
 
 
 class TritonOps(TorchOps):
@@ -116,19 +114,8 @@ class TritonOps(TorchOps):
         return out
 
     def recall(self, projected: Tensor, layer: DeltaLayer, recurrent: Recurrent, inputs: Inputs) -> Tensor:
-        net, (tokens, width), rows = self.config.delta, projected.shape, inputs.shape.rows
-        assert net
-        mixed = projected.new_empty(tokens, net.channels)
-        out = projected.new_empty(tokens, net.value_heads, net.value_dim)
-        delta.convolve[cdiv(net.channels, CONVOLVE["BLOCK"]), rows](
-            mixed, projected, layer.taps, recurrent.recent[layer.index], inputs.rows,
-            width, net.channels, net.taps, **CONVOLVE,
-        )  # fmt: skip
-        delta.recur[net.value_heads * cdiv(net.value_dim, RECUR["BLOCK"]), rows](
-            out, mixed, projected, layer.rates, recurrent.states[layer.index], inputs.rows,
-            net.key_heads, net.value_heads, net.key_dim, net.value_dim, next_power_of_2(net.key_dim), **RECUR,
-        )  # fmt: skip
-        return out
+        assert self.config.delta
+        return recall(self.config.delta, projected, layer, recurrent, inputs)
 
     def sample(self, logits: Tensor, inputs: Inputs, last_tokens: Tensor) -> Tensor:
         if logits.itemsize > 2:  # too many values for the histogram
