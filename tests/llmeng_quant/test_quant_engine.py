@@ -79,7 +79,7 @@ def test_what_does_not_work_is_refused(changes, message, config_of):
 @pytest.mark.parametrize("kind", [{"quantization": "awq"}, {"kv_cache": "int4"}], ids=["awq", "int4"])
 def test_graphs_on_a_gpu_match_the_reference_on_a_cpu(kind, config_of, worst_error):
     config = config_of(hidden=512, mlp=1024, head_dim=128)
-    asked = replace(USUAL, max_batch_tokens=192, **kind)
+    asked = replace(USUAL, max_batch_tokens=300, **kind)
     settings, (runner,) = load_runners(replace(asked, device="cuda"), config, Path())
     _, (reference,) = load_runners(asked, config, Path())
     cache = reference.cache

@@ -19,7 +19,16 @@ TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 
 @pytest.mark.parametrize(
     ("tokens", "columns", "group"),
-    [(1, 4224, 128), (2, 192, 64), (1, 96, 32), (3, 256, 128), (70, 192, 64), (17, 96, 32), (130, 192, 64)],
+    [
+        (1, 4224, 128),
+        (1, 192, 64),
+        (1, 96, 32),
+        (2, 128, 128),
+        (3, 1408, 128),
+        (70, 192, 64),
+        (17, 96, 32),
+        (260, 192, 64),
+    ],
 )
 def test_products(tokens, columns, group, dtype, device, triton_module, config_of, worst_error):
     base, rows = triton_module("cuda.ops").TritonOps, 44 if group < 128 else 64
@@ -32,6 +41,25 @@ def test_products(tokens, columns, group, dtype, device, triton_module, config_o
     assert worst_error(ops.linear(x, weight), exact) < TOLERANCE[dtype]
     assert worst_error(ops.add_linear(residual.clone(), x, weight), exact + residual) < TOLERANCE[dtype]
     assert worst_error(ops.gated_linear(x, weight), gate * gate.sigmoid() * up) < 2 * TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("tokens", [1, 9, 32, 200])
+def test_products_at_the_8b_widths_give_the_same_bits_every_time(tokens, triton_module, config_of, worst_error):
+    """One starts before the last has ended, and splits finish in any order."""
+    kind = triton_module("awq.triton_ops").TritonAwqOps.over(triton_module("cuda.ops").TritonOps, 128)
+    x, scale = torch.randn(tokens, 4096, device="cuda").bfloat16(), torch.ones(4096, device="cuda").bfloat16()
+    ops = kind(config_of(hidden=4096, mlp=12288), 64, 4, x)
+    gate_up, down = (
+        round_to_nearest(torch.randn(size, device="cuda") / size[1] ** 0.5, 128)
+        for size in ((24576, 4096), (4096, 12288))
+    )
+    gate, up = (ops.norm(x, scale).float() @ gate_up.matrix().T).chunk(2, dim=1)
+    exact, gate_up, down = x + (gate * gate.sigmoid() * up) @ down.matrix().T, pack(gate_up), pack(down)
+    first, *others = (ops.add_linear(x.clone(), ops.gated_linear(ops.norm(x, scale), gate_up), down) for _ in range(50))
+    assert worst_error(first, exact) < TOLERANCE[torch.bfloat16]
+    assert all(torch.equal(other, first) for other in others)
 
 
 @pytest.mark.parametrize(("bits", "head_dim", "heads", "kv_heads"), [(4, 128, 3, 1), (2, 64, 2, 2)])

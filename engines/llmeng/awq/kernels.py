@@ -10,7 +10,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from engines.llmeng.cuda.kernels import layers
+from engines.llmeng.cuda.kernels import codes, layers
+
+LIFT = tl.constexpr(2.0**64)  # keeps the products of subnormal codes normal
+MAX_SPLITS = tl.constexpr(8)
 
 
 @triton.jit
@@ -65,6 +68,13 @@ def _fetch(starts, spans, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.c
 
 
 @triton.jit
+def _add_nibble(products, words, values, SHIFT: tl.constexpr):
+    DOWN: tl.constexpr = SHIFT // 24 * 8  # Only the low 24 bits of a float count linearly.
+    subnormal = (words >> DOWN & 15 << SHIFT - DOWN).to(tl.float32, bitcast=True)
+    return tl.fma(subnormal, values * (LIFT / 2 ** (SHIFT - DOWN)), products)
+
+
+@triton.jit
 def vector_product(
     out, x, weight,
     OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr,
@@ -76,8 +86,6 @@ def vector_product(
     where it lies, is already a subnormal float32: code * 2 ** (its shift - 149). So a weight costs an AND and a
     multiply-add, the power of two goes into x, and zero points and scales are applied once a span.
     """
-    LIFT: tl.constexpr = 2.0**64  # keeps the products normal
-    token = tl.program_id(1)
     each = tl.arange(0, ROWS * SPANS)
     starts = _row_starts(weight, each // SPANS, OUTPUTS, STRIDE, GATED, ROWS)
     words, own = _fetch(starts, each % SPANS, ROWS, COLUMNS, GROUP)
@@ -86,52 +94,65 @@ def vector_product(
     total = tl.zeros((ROWS, SPANS), tl.float32)
     for first in range(0, COLUMNS // 32, SPANS):
         at = tl.arange(0, SPANS)[None, :, None] + first
-        columns = at // (GROUP // 32) * GROUP + at % (GROUP // 32) * 4 + tl.arange(0, 4)[None, None, :]
+        columns = at // (GROUP // 32) * GROUP + at % (GROUP // 32) * 8 + tl.arange(0, 8)[None, None, :]
         products, inputs = tl.zeros((ROWS, SPANS, 4), tl.float32), tl.zeros((1, SPANS, 4), tl.float32)
-        for nibble in tl.static_range(8):
-            if nibble == 6:  # Only the low 24 bits of a float count linearly, so the top two nibbles move down two.
-                words >>= 8
-            values = tl.load(x + token * COLUMNS + columns + nibble * (GROUP // 8), at < COLUMNS // 32, 0.0)
-            values = values.to(tl.float32)
-            codes = (words & (15 << (nibble - nibble // 6 * 2) * 4)).to(tl.float32, bitcast=True)
-            products = tl.fma(codes, values * (LIFT / 16 ** (nibble - nibble // 6 * 2)), products)
-            inputs += values
+        for nibble in tl.static_range(4):
+            values = tl.load(x + columns + nibble * (GROUP // 4), at < COLUMNS // 32, 0.0)
+            even, odd = values.to(tl.float32).reshape(1, SPANS, 4, 2).split()
+            products = _add_nibble(_add_nibble(products, words, even, nibble * 4), words, odd, nibble * 4 + 16)
+            inputs += even + odd
         zeros, scales = (own & 15).to(tl.float32, bitcast=True), (own & -16).to(tl.float32, bitcast=True)
         total += (tl.sum(products, 2) - zeros * (tl.sum(inputs, 2) * LIFT)) * scales
         words, own = _fetch(starts, each % SPANS + first + SPANS, ROWS, COLUMNS, GROUP)
     total = tl.sum(total, 1).reshape(1, ROWS) * (2.0**149 / LIFT)
-    _finish(out, total, token + tl.arange(0, 1), token + 1, OUTPUTS, GATED, ADD)
+    _finish(out, total, tl.arange(0, 1), 1, OUTPUTS, GATED, ADD)
 
 
 @triton.jit
-def _expand_group(starts, group, COLUMNS: tl.constexpr, GROUP: tl.constexpr):
-    """Weights [rows, GROUP] in float32."""
-    MAGIC: tl.constexpr = 0x4B000000  # 2 ** 23, whose last bit counts 1
-    words = tl.load(starts[:, None] + group * (GROUP // 8) + tl.arange(0, GROUP // 8)[None, :])
+def _read_group(starts, group, COLUMNS: tl.constexpr, GROUP: tl.constexpr, TYPE: tl.constexpr):
+    """Codes less their zero points [rows, GROUP], and scales [rows, 1] in float32."""
+    halves = starts.to(tl.pointer_type(tl.int16))[:, None] + group * (GROUP // 4) + tl.arange(0, GROUP // 4)[None, :]
     own = tl.load(starts + COLUMNS // 8 + group)[:, None]
-    for halving in tl.static_range(3):  # Unlike a broadcast, this leaves a word's codes with the thread that has it.
-        words = tl.interleave(words, words >> (16 >> halving))
-    codes = words.reshape(starts.shape[0], GROUP // 8, 8).permute(0, 2, 1).reshape(starts.shape[0], GROUP)
-    levels = (codes & 15 | MAGIC).to(tl.float32, bitcast=True) - (own & 15 | MAGIC).to(tl.float32, bitcast=True)
-    return levels * (own & -16).to(tl.float32, bitcast=True)
+    return codes.unpack(tl.load(halves), own & 15, 4, TYPE), (own & -16).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["count"])
 def matrix_product(
-    out, x, weight, count,
+    out, x, weight, partials, arrivals, count,
     OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr,
-    GATED: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr,
+    GATED: tl.constexpr, ADD: tl.constexpr, EARLY: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """ROWS whole rows times TOKENS of the `count` tokens, on tensor cores."""
+    """ROWS rows times TOKENS of the `count` tokens, on tensor cores.
+
+    The grid's last axis splits the columns, so that a matrix of few rows still fills the GPU. The last split to finish
+    adds them all up, in a fixed order.
+    """
+    GROUPS: tl.constexpr = COLUMNS // GROUP
+    split, splits = tl.program_id(2), tl.num_programs(2)
     starts = _row_starts(weight, tl.arange(0, ROWS), OUTPUTS, STRIDE, GATED, ROWS)
     tokens = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     inputs = x + tokens[:, None] * COLUMNS + tl.arange(0, GROUP)[None, :]
+    _wait_for_input(EARLY)
+
     total = tl.zeros((ROWS, TOKENS), tl.float32)
-    for group in range(COLUMNS // GROUP):
+    for group in range(split * GROUPS // splits, (split + 1) * GROUPS // splits):
         values = tl.load(inputs + group * GROUP, tokens[:, None] < count, 0.0)
-        weights = _expand_group(starts, group, COLUMNS, GROUP).to(values.dtype)
-        total = tl.dot(weights, values.T, total, input_precision="ieee")
-    _finish(out, total.T, tokens, count, OUTPUTS, GATED, ADD)
+        levels, scales = _read_group(starts, group, COLUMNS, GROUP, values.dtype)
+        total += tl.dot(levels, values.T, input_precision="ieee") * scales
+    if splits == 1:
+        _finish(out, total.T, tokens, count, OUTPUTS, GATED, ADD)
+        return
+
+    tile, real = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tokens[:, None] < count
+    parts = partials + (tile * splits * TOKENS + tl.arange(0, TOKENS)[:, None]) * ROWS + tl.arange(0, ROWS)[None, :]
+    tl.store(parts + split * (TOKENS * ROWS), total.T, real)
+    tl.debug_barrier()  # One thread announces what all have stored.
+    if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1:
+        tl.store(arrivals + tile, 0)
+        whole = tl.zeros((TOKENS, ROWS), tl.float32)
+        for each in tl.static_range(MAX_SPLITS):
+            whole += tl.load(parts + each * (TOKENS * ROWS), real & (each < splits), 0.0, cache_modifier=".cg")
+        _finish(out, whole, tokens, count, OUTPUTS, GATED, ADD)
 
 
 @triton.jit
@@ -140,6 +161,7 @@ def expand(
     OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     group, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    weights = _expand_group(weight + tl.minimum(rows, OUTPUTS - 1) * STRIDE, group, COLUMNS, GROUP)
+    starts = weight + tl.minimum(rows, OUTPUTS - 1) * STRIDE
+    levels, scales = _read_group(starts, group, COLUMNS, GROUP, out.dtype.element_ty)
     columns = group * GROUP + tl.arange(0, GROUP)[None, :]
-    tl.store(out + rows[:, None].to(tl.int64) * COLUMNS + columns, weights, rows[:, None] < OUTPUTS)
+    tl.store(out + rows[:, None].to(tl.int64) * COLUMNS + columns, levels * scales, rows[:, None] < OUTPUTS)

@@ -2,7 +2,7 @@
 
 The engine's form is int32 [rows, row_words]. A row holds its codes and then a word for each group:
 
-- A group's codes take group / 8 words. Nibble j of its word w is the code of its column j * group / 8 + w.
+- A group's codes take group / 4 half-words. Nibble j of its half-word i is the code of its column j * group / 4 + i.
 - A group's own word is its scale in float32, with the zero point in the last nibble, which a 16-bit scale leaves 0.
 """
 
@@ -62,17 +62,18 @@ def row_words(columns: int, group: int) -> int:
 
 def pack(matrix: Codes) -> Tensor:
     _, groups, group = matrix.codes.shape
-    codes = (torch.unflatten(matrix.codes.int(), 2, (8, -1)) << _shifts(matrix.codes)).sum(2, dtype=torch.int32)
+    shifted = torch.unflatten(matrix.codes.short(), 2, (4, -1)) << _shifts(matrix.codes)
+    codes = shifted.sum(2, dtype=torch.int16).contiguous().view(torch.int32)
     own = (matrix.scales.contiguous().view(torch.int32) & ~TOP) | matrix.zeros.int()
     words = torch.cat([codes.flatten(1), own.flatten(1)], dim=1)
     return functional.pad(words, (0, row_words(groups * group, group) - words.shape[1])).contiguous()
 
 
 def unpack(packed: Tensor, columns: int, group: int) -> Codes:
-    words = torch.unflatten(packed[:, : columns // 8], 1, (-1, 1, group // 8))
+    halves = torch.unflatten(packed.view(torch.int16)[:, : columns // 4], 1, (-1, 1, group // 4))
     own = packed[:, columns // 8 : columns // 8 + columns // group, None]
-    return Codes((words >> _shifts(packed)).bitwise_and_(TOP).flatten(2), own & TOP, (own & ~TOP).view(torch.float32))
+    return Codes((halves >> _shifts(packed)).bitwise_and_(TOP).flatten(2), own & TOP, (own & ~TOP).view(torch.float32))
 
 
 def _shifts(like: Tensor) -> Tensor:
-    return torch.arange(0, 32, 4, dtype=torch.int32, device=like.device)[:, None]
+    return torch.arange(0, 16, 4, dtype=torch.int16, device=like.device)[:, None]

@@ -8,7 +8,7 @@ A layer runs `pack`, then attention, then `remember`. `fresh` is its new keys an
 import triton
 import triton.language as tl
 
-from engines.llmeng.cuda.kernels import FIELDS, FIRST, LAST, LENGTH, SEAT, TABLE
+from engines.llmeng.cuda.kernels import FIELDS, FIRST, LAST, LENGTH, SEAT, TABLE, codes
 from engines.llmeng.kivi import layout
 
 BLOCK = tl.constexpr(layout.BLOCK)
@@ -29,50 +29,44 @@ def _chunk(row, kv_head, fresh, capacity, windows, KV_HEADS: tl.constexpr, DIM: 
 @triton.jit
 def _exact(fresh, window, block, start, length, DIM: tl.constexpr):
     """A block's keys or values at full precision."""
-    positions, columns = tl.arange(0, BLOCK)[:, None] + block * BLOCK, tl.arange(0, DIM)[None, :]
-    remembered = tl.load(window + positions % WINDOW * DIM + columns, positions < start, 0.0)
-    new = tl.load(fresh + positions * DIM + columns, (start <= positions) & (positions < length), 0.0)
-    return tl.where(positions < start, remembered, new)
+    positions = tl.arange(0, BLOCK)[:, None] + block * BLOCK
+    starts = tl.where(positions < start, window + positions % WINDOW * DIM, fresh + positions * DIM)
+    return tl.load(starts + tl.arange(0, DIM)[None, :], positions < length, 0.0)
 
 
 @triton.jit
 def _page(pages, block, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr):
-    """Pointers to a page's key codes, value codes, key ranges [1, DIM] and value ranges [BLOCK, groups, 1]."""
-    WORDS: tl.constexpr = DIM * BITS // 32
+    """Pointers to a page's key codes, value codes, key steps [1, DIM] and value steps [BLOCK, groups, 1]."""
+    HALVES: tl.constexpr = DIM * BITS // 16
     GROUPS: tl.constexpr = DIM // GROUP
-    page = pages + (block * KV_HEADS + kv_head).to(tl.int64) * (2 * BLOCK * WORDS + DIM + BLOCK * GROUPS)
-    codes, ranges = page + tl.arange(0, BLOCK)[:, None] * WORDS + tl.arange(0, WORDS)[None, :], page + 2 * BLOCK * WORDS
-    groups = tl.arange(0, BLOCK)[:, None, None] * GROUPS + tl.arange(0, GROUPS)[None, :, None]
-    return codes, codes + BLOCK * WORDS, ranges + tl.arange(0, DIM)[None, :], ranges + DIM + groups
+    page = pages.to(tl.pointer_type(tl.int16))
+    page += (block * KV_HEADS + kv_head).to(tl.int64) * (2 * (BLOCK * HALVES + DIM + BLOCK * GROUPS))
+    halves = page + tl.arange(0, BLOCK)[:, None] * HALVES + tl.arange(0, HALVES)[None, :]
+    steps = (page + 2 * BLOCK * HALVES).to(tl.pointer_type(tl.float16))
+    groups = tl.arange(0, BLOCK)[:, None, None] + tl.arange(0, GROUPS)[None, :, None] * BLOCK
+    return halves, halves + BLOCK * HALVES, steps + tl.arange(0, DIM)[None, :], steps + 2 * DIM + groups
 
 
 @triton.jit
-def _store_packed(words, ranges, numbers, ALONG: tl.constexpr, BITS: tl.constexpr):
+def _store_packed(halves, steps, numbers, ALONG: tl.constexpr, BITS: tl.constexpr):
     TOP: tl.constexpr = 2**BITS - 1
     numbers = tl.clamp(numbers.to(tl.float32), -LARGEST, LARGEST)
     least, most = tl.min(numbers, ALONG, keep_dims=True), tl.max(numbers, ALONG, keep_dims=True)
     step, least = ((most - least) * (1 / TOP)).to(tl.float16), least.to(tl.float16)
-    low, high = step.to(tl.uint16, bitcast=True).to(tl.int32), least.to(tl.uint16, bitcast=True).to(tl.int32)
-    tl.store(ranges, low | high << 16)
+    tl.store(steps, step)
+    tl.store(steps + steps.numel, least)
     levels = tl.div_rn(numbers - least.to(tl.float32), tl.maximum(step.to(tl.float32), 1e-30))
-    codes = tl.clamp(levels + 0.5, 0.0, TOP * 1.0).to(tl.int32).reshape(BLOCK, words.shape[1], 32 // BITS)
-    tl.store(words, tl.sum(codes << tl.arange(0, 32 // BITS)[None, None, :] * BITS, 2))
+    levels = tl.clamp(levels + 0.5, 0.0, TOP * 1.0).to(tl.int32).reshape(BLOCK, 16 // BITS, halves.shape[1])
+    tl.store(halves, tl.sum(levels << tl.arange(0, 16 // BITS)[None, :, None] * BITS, 1))
 
 
 @triton.jit
-def _load_codes(words, BITS: tl.constexpr):
-    codes = tl.load(words)
-    for halving in tl.static_range(3 if BITS == 4 else 4):
-        codes = tl.interleave(codes, codes >> (16 >> halving))
-    # Under the exponent of 2 ** 23 the last bit counts 1, which is cheaper than a conversion.
-    return (codes & (2**BITS - 1) | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
-
-
-@triton.jit
-def _restore(codes, ranges):
-    both = tl.load(ranges)
-    step, least = both.to(tl.int16).to(tl.float16, bitcast=True), (both >> 16).to(tl.int16).to(tl.float16, bitcast=True)
-    return least.to(tl.float32) + codes * step.to(tl.float32)
+def _load_packed(halves, steps, DIM: tl.constexpr, BITS: tl.constexpr):
+    """A block's keys or values, in float16 whatever the model's type: it takes two in each instruction."""
+    levels = codes.unpack(tl.load(halves), tl.zeros((1, 1), tl.int16), BITS, tl.float16)
+    if len(steps.shape) == 3:
+        levels = levels.reshape(BLOCK, steps.shape[1], DIM // steps.shape[1])
+    return tl.fma(levels, tl.load(steps), tl.load(steps + steps.numel)).reshape(BLOCK, DIM)
 
 
 @triton.jit
@@ -85,12 +79,12 @@ def pack(
     start, length, keys, values, old_keys, old_values = _chunk(row, kv_head, fresh, capacity, windows, KV_HEADS, DIM)
     table = tables + tl.load(row + TABLE)
     for block in range(tl.maximum(start, 0) // BLOCK + tl.program_id(2), length // BLOCK, tl.num_programs(2)):
-        key_words, value_words, key_ranges, value_ranges = _page(
+        key_codes, value_codes, key_steps, value_steps = _page(
             pages, tl.load(table + block), kv_head, KV_HEADS, DIM, BITS, GROUP
         )
-        _store_packed(key_words, key_ranges, _exact(keys, old_keys, block, start, length, DIM), 0, BITS)
+        _store_packed(key_codes, key_steps, _exact(keys, old_keys, block, start, length, DIM), 0, BITS)
         groups = _exact(values, old_values, block, start, length, DIM).reshape(BLOCK, DIM // GROUP, GROUP)
-        _store_packed(value_words, value_ranges, groups, 2, BITS)
+        _store_packed(value_codes, value_steps, groups, 2, BITS)
 
 
 @triton.jit
@@ -109,10 +103,10 @@ def remember(fresh, windows, rows, capacity, KV_HEADS: tl.constexpr, DIM: tl.con
 def _fold(total, weight, peak, queries, keys, values, visible):
     """One turn of an online softmax in base 2."""
     SCALE: tl.constexpr = queries.shape[1] ** -0.5 * 1.4426950408889634
-    scores = tl.where(visible, tl.dot(queries, keys.to(queries.dtype).T, input_precision="ieee") * SCALE, -float("inf"))
+    scores = tl.where(visible, tl.dot(queries, keys.T, input_precision="ieee") * SCALE, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    total = tl.dot(shares.to(queries.dtype), values.to(queries.dtype), total * fade[:, None], input_precision="ieee")
+    total = tl.dot(shares.to(queries.dtype), values, total * fade[:, None], input_precision="ieee")
     return total, weight * fade + tl.sum(shares, 1), new_peak
 
 
@@ -127,15 +121,14 @@ def _attend(
     total, weight = tl.zeros(queries.shape, tl.float32), tl.zeros(positions.shape, tl.float32)
     peak = tl.full(positions.shape, -1e30, tl.float32)  # finite, as a query may see nothing of a block
     exact_from = positions // BLOCK - 1
+    narrow, upcoming = queries.to(tl.float16), tl.load(table + begin)
     for block in range(begin, tl.minimum(end, tl.max(exact_from))):
-        key_words, value_words, key_ranges, value_ranges = _page(
-            pages, tl.load(table + block), kv_head, KV_HEADS, DIM, BITS, GROUP
-        )
-        packed_keys = _restore(_load_codes(key_words, BITS), key_ranges)
-        packed_values = _restore(_load_codes(value_words, BITS).reshape(BLOCK, DIM // GROUP, GROUP), value_ranges)
+        key_codes, value_codes, key_steps, value_steps = _page(pages, upcoming, kv_head, KV_HEADS, DIM, BITS, GROUP)
+        upcoming = tl.load(table + block + 1)  # a turn early, as in plain attention
         total, weight, peak = _fold(
-            total, weight, peak, queries, packed_keys, packed_values.reshape(BLOCK, DIM), exact_from[:, None] > block
-        )
+            total, weight, peak, narrow, _load_packed(key_codes, key_steps, DIM, BITS),
+            _load_packed(value_codes, value_steps, DIM, BITS), exact_from[:, None] > block,
+        )  # fmt: skip
     for block in tl.range(tl.maximum(begin, tl.min(exact_from)), end, num_stages=1):
         visible = (exact_from[:, None] <= block) & (tl.arange(0, BLOCK)[None, :] + block * BLOCK <= positions[:, None])
         total, weight, peak = _fold(

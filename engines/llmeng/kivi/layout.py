@@ -7,10 +7,10 @@ alone, so a sequence gets the same attention whether it is prefilled at once, in
 A layer's cache is a flat int32 tensor. It starts with a window for each seat, [2, kv_heads, WINDOW, head_dim] in the
 model's type, in which position p lies at p % WINDOW. Then each block has a page for each key-value head:
 
-    key codes [BLOCK, words] | value codes [BLOCK, words] | key ranges [head_dim] | value ranges [BLOCK, groups]
+    key codes [BLOCK, n] | value codes [BLOCK, n] | key ranges [2, head_dim] | value ranges [2, groups, BLOCK]
 
-A word holds the codes of consecutive channels, the first in its lowest bits. A range is two float16 in one word: the
-step, and above it the minimum. A number is minimum + code * step.
+Codes lie in int16: code j of a token's half-word i, counted from the lowest bits, is that of channel j * n + i. Ranges
+are float16: all the steps, then all the minimums. A number is minimum + code * step.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ BLOCK = 32
 WINDOW = 2 * BLOCK
 VALUE_GROUP = {4: 64, 2: 32}  # by bits
 HEAD_SIZES = (32, 64, 128)
-LARGEST = 65504.0  # in float16
+LARGEST = 60000.0  # so that minimum + code * step stays within float16
 
 
 @dataclass(frozen=True)
@@ -80,32 +80,34 @@ class Layout:
         key_codes, key_ranges = self._quantize(keys, -2)
         value_codes, value_ranges = self._quantize(torch.unflatten(values, -1, (-1, self.value_group)), -1)
         shifts, outer = self._shifts(keys), keys.shape[:-2]
-        words = [
-            (codes.reshape(*outer, -1, len(shifts)) << shifts).sum(-1, dtype=torch.int32)
+        halves = [
+            (codes.reshape(*outer, BLOCK, len(shifts), -1) << shifts).sum(-2, dtype=torch.int16)
             for codes in (key_codes, value_codes)
         ]
-        return torch.cat([*words, key_ranges.reshape(*outer, -1), value_ranges.reshape(*outer, -1)], dim=-1)
+        ranges = [*key_ranges, *(each.squeeze(-1).mT for each in value_ranges)]
+        return torch.cat([part.flatten(-2).view(torch.int16) for part in halves + ranges], dim=-1).view(torch.int32)
 
     def unpack(self, pages: Tensor) -> Tensor:
         """Keys and values [2, ..., BLOCK, head_dim]."""
         key_words, value_words, key_ranges, value_ranges = pages.split_with_sizes(self.page_parts, dim=-1)
         outer, dim = pages.shape[:-1], self.config.head_dim
 
-        def numbers(words: Tensor, ranges: Tensor, *shape: int) -> Tensor:
-            codes = ((words[..., None] >> self._shifts(pages)) & (2**self.bits - 1)).reshape(*outer, *shape).float()
-            step, least = ranges[..., None].contiguous().view(torch.float16).float().unbind(-1)
-            return torch.addcmul(least, codes, step).view(*outer, BLOCK, dim)
+        def numbers(words: Tensor, step: Tensor, least: Tensor, *shape: int) -> Tensor:
+            halves = words.view(torch.int16).view(*outer, BLOCK, 1, dim * self.bits // 16)
+            codes = ((halves >> self._shifts(pages)) & (2**self.bits - 1)).reshape(*outer, *shape).float()
+            return torch.addcmul(least.float(), codes, step.float()).reshape(*outer, BLOCK, dim)
 
-        keys = numbers(key_words, key_ranges[..., None, :], BLOCK, dim)
-        values = numbers(value_words, value_ranges[..., None], value_ranges.shape[-1], self.value_group)
-        return torch.stack([keys, values]).to(self.dtype)
+        groups = dim // self.value_group
+        step, least = key_ranges.view(torch.float16).view(*outer, 2, 1, dim).unbind(-3)
+        keys = numbers(key_words, step, least, BLOCK, dim)
+        step, least = value_ranges.view(torch.float16).view(*outer, 2, groups, BLOCK).mT[..., None].unbind(-4)
+        return torch.stack([keys, numbers(value_words, step, least, BLOCK, groups, self.value_group)]).to(self.dtype)
 
-    def _quantize(self, numbers: Tensor, along: int) -> tuple[Tensor, Tensor]:
+    def _quantize(self, numbers: Tensor, along: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         numbers, top = numbers.float().clamp(-LARGEST, LARGEST), 2**self.bits - 1
         least, most = numbers.aminmax(dim=along, keepdim=True)
         step, least = ((most - least) * (1 / top)).half(), least.half()
-        codes = ((numbers - least) / step.float().clamp(min=1e-30) + 0.5).clamp(0, top).int()
-        return codes, torch.stack([step, least], dim=-1).view(torch.int32)
+        return ((numbers - least) / step.float().clamp(min=1e-30) + 0.5).clamp(0, top).short(), (step, least)
 
     def _shifts(self, like: Tensor) -> Tensor:
-        return torch.arange(0, 32, self.bits, dtype=torch.int32, device=like.device)
+        return torch.arange(0, 16, self.bits, dtype=torch.int16, device=like.device)[:, None]

@@ -8,6 +8,9 @@ from engines.llmeng.kivi import kernels
 from engines.llmeng.kivi.ops import KiviOps
 from engines.llmeng.model.inputs import MAX_PARTS, TILE, Inputs
 
+# Chosen on an H100.
+DECODE = {"num_warps": 1, "num_stages": 3}  # With more warps, each tile crosses shared memory again.
+PREFILL = {"num_warps": 8, "num_stages": 2, "maxnreg": 128}
 PACKERS = 16  # programs that share a prefill chunk's blocks
 
 
@@ -23,11 +26,11 @@ class TritonKiviOps(KiviOps, TritonOps):
         kernels.pack[kv_heads, shape.rows, PACKERS if shape.tiles else 1](*memory, *sizes)
         if shape.decodes:
             partials, sharing = (self._partials, self._partial_logs), max(16, next_power_of_2(heads // kv_heads))
-            kernels.decode[kv_heads, shape.pieces](*partials, queries, inputs.pieces, *memory, heads, *sizes, sharing)
+            kernels.decode[kv_heads, shape.pieces](
+                *partials, queries, inputs.pieces, *memory, heads, *sizes, sharing, **DECODE
+            )
             kernels.merge[heads, shape.pieces](out, *partials, inputs.pieces, heads, dim, MAX_PARTS)
         if shape.tiles:
-            kernels.prefill[heads, shape.tiles](
-                out, queries, inputs.tiles, *memory, heads, *sizes, TILE, num_warps=8, num_stages=2
-            )
+            kernels.prefill[heads, shape.tiles](out, queries, inputs.tiles, *memory, heads, *sizes, TILE, **PREFILL)
         kernels.remember[kv_heads, shape.rows](self.fresh, windows, inputs.rows, self.fresh.shape[2], kv_heads, dim)
         return out
