@@ -52,6 +52,7 @@ def launch(engine: Engine, site: Site) -> Launch:
         *("--host", site.host, "--port", str(site.port), "--device", engine.device, *flags),
     )
     command, check = ((site.python, "-P", "-m", each, *words) for each in ("engines.llmeng", "engines.llmeng.check"))
+    check += ("--needs-prefix-cache",) if engine.settings.get("prefix_cache") else ()
     return Launch(commands=(command,), served_name=name, effective=effective, reads=reads, check=check)
 
 

@@ -9,12 +9,16 @@ from engines.llmeng.config import find_model, read_config
 from engines.llmeng.settings import StartError, parse_flags
 from engines.llmeng.support import check_features, read_draft
 
+INSISTS = "--needs-prefix-cache"  # The engine itself would just go without it.
+
 
 def main(arguments: list[str]) -> int:
     try:
-        settings = parse_flags(arguments)
+        settings = parse_flags([each for each in arguments if each != INSISTS])
         config = read_config(find_model(settings.model, with_weights=False))
         check_features(settings, config)
+        if config.delta and INSISTS in arguments:
+            raise StartError("Qwen3.5 has no prefix cache; leave prefix_cache out")
         if settings.draft_model:
             read_draft(settings.draft_model, settings, config, with_weights=False)
     except StartError as error:

@@ -18,18 +18,25 @@ DENSE = {
     "num_attention_heads": 4,
     "max_position_embeddings": 256,
 }
+DELTA = {f"linear_{key}": 4 for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+MODELS = {
+    "dense": {},
+    "wider": {"vocab_size": 400},
+    "gpt": {"model_type": "gpt2"},
+    "hybrid": {"model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_conv_kernel_dim": 4, **DELTA},
+}
 
 
 @pytest.fixture(autouse=True)
 def models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, changes in {"dense": {}, "wider": {"vocab_size": 400}, "gpt": {"model_type": "gpt2"}}.items():
+    for name, changes in MODELS.items():
         Path(name).mkdir()
         Path(name, "config.json").write_text(json.dumps(DENSE | changes))
 
 
-def choose(model, settings, *names):
-    engines = [Entry(engine=name) for name in names]
+def choose(model, settings):
+    engines = [Entry(engine="llmeng")]
     return choose_engines(Suite(engines=engines, models=[str(Path(model).absolute())], settings=settings), [], True)
 
 
@@ -42,16 +49,17 @@ def choose(model, settings, *names):
         ("dense", {"tensor_parallel": 3}, "Use 1 or 2 or 4"),
         ("dense", {"speculative": "draft:3:wider"}, "vocabulary of 400"),
         ("dense", {"speculative": "draft:3:./absent"}, "absent is not a folder"),
+        ("hybrid", {"prefix_cache": True}, "has no prefix cache"),
         ("dense", {"args": ["--no-such-flag"]}, "--no-such-flag"),
     ],
 )
 def test_a_refusal_is_bad_input(model, settings, complaint):
     with pytest.raises(InputError, match=complaint):
-        choose(model, settings, "llmeng")
+        choose(model, settings)
 
 
 def test_a_draft_in_a_folder_is_named_so_that_a_container_finds_it(tmp_path):
-    [entrant], _ = choose("dense", {"speculative": "draft:2:./dense"}, "llmeng")
+    [entrant], _ = choose("dense", {"speculative": "draft:2:./dense", "prefix_cache": True})
     adapter = catalog.adapter_for(entrant.engine)
     launch = adapter.launch(entrant.engine, catalog.site_for(entrant.engine, adapter, None))
     assert launch.reads == (str(tmp_path / "dense"),) and f"draft:2:{tmp_path}/dense" in launch.commands[0]
