@@ -105,7 +105,7 @@ def main(channel: Channel) -> None:
         followers = Followers(start, channel.send) if start.settings.tensor_parallel > 1 else None
         settings, (runner, *drafts) = load_runners(start.settings, start.config, Path(start.folder))
     except ModuleNotFoundError as error:
-        channel.send(Refused(f"{error.name} is not installed; run: pip install 'engine-harness[llmeng]'"))
+        channel.send(Refused(f"{error.name} is not installed; in the checkout, run: pip install '.[llmeng]'"))
         return
     except StartError as error:
         channel.send(Refused(str(error)))

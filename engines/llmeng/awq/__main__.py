@@ -100,7 +100,7 @@ def main(arguments: list[str]) -> int:
     except StartError as error:
         problem = " ".join(str(error).split())
     except ModuleNotFoundError as error:
-        problem = f"{error.name} is not installed; run: pip install 'engine-harness[llmeng]'"
+        problem = f"{error.name} is not installed; in the checkout, run: pip install '.[llmeng]'"
     except OSError as error:
         problem = f"cannot write {flags.out}: {error.strerror}; choose another --out"
     except KeyboardInterrupt:

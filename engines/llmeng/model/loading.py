@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from engines.llmeng.awq.ops import AwqOps
 from engines.llmeng.awq.weights import saved_bytes
-from engines.llmeng.config import ModelConfig, find_model, read_config
+from engines.llmeng.config import ModelConfig
 from engines.llmeng.hybrid.delta import recurrent_bytes
 from engines.llmeng.hybrid.weights import build_hybrid, extra_parameters
 from engines.llmeng.kivi.layout import BLOCK
@@ -20,7 +20,7 @@ from engines.llmeng.model.runner import Runner
 from engines.llmeng.model.weights import build_weights, count_parameters, random_source
 from engines.llmeng.parallel.shards import Ops, Shard, ShardedOps, least
 from engines.llmeng.settings import Settings, StartError
-from engines.llmeng.support import check_features
+from engines.llmeng.support import read_draft
 
 BLOCK_SIZE = {"cpu": 16, "cuda": 64}
 MAX_RUNNING = {"cpu": 64, "cuda": 256}
@@ -50,19 +50,7 @@ def load_runners(asked: Settings, config: ModelConfig, folder: Path, rank: int =
 
 
 def find_draft(name: str, settings: Settings, target: ModelConfig) -> tuple[Shard, Path]:
-    try:
-        folder = find_model(name, with_weights=not settings.dummy_weights)
-        config = read_config(folder)
-        check_features(replace(settings, quantization="auto"), config)
-    except StartError as error:
-        raise StartError(f"the draft model: {error}") from error
-    if config.awq_group:
-        raise StartError("the draft model is quantized; use an unquantized one")
-    if config.vocab != target.vocab:
-        raise StartError(
-            f"the draft model has a vocabulary of {config.vocab} and the model one of {target.vocab}; "
-            "use a draft with the model's tokenizer"
-        )
+    config, folder = read_draft(name, settings, target, with_weights=not settings.dummy_weights)
     return Shard(config, 0, 1), folder
 
 
