@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from engines.adapters.flags import PROJECT_VERSION
+from engines import PROJECT_VERSION
 from engines.redact import redact, redact_command, redact_settings
 from engines.spec import EngineError
 from harness.errors import StoppedError

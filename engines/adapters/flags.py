@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NoReturn
 
-from engines import PROJECT_VERSION as PROJECT_VERSION
 from engines.spec import Engine, EngineError, Site
 
 # For each setting, the flag that takes its value, or else the words for each value that the engine can honour.

@@ -16,6 +16,7 @@ PACKED_CACHE = "a quantized cache (--kv-cache)"
 MEGAKERNEL = "--megakernel on"
 EXPERTS = "a mixture of experts"
 
+PACKED_HEAD_SIZES = (32, 64, 128)
 CLASHES = [
     (DRAFT, PARALLEL),
     (SPECULATION, HYBRID),  # A wrong guess cannot be taken out of a recurrent state.
@@ -41,7 +42,18 @@ def check_features(settings: Settings, config: ModelConfig) -> None:
             raise StartError(f"{one} is not supported together with {other}; go without one of them")
     if used[AWQ] and not (config.awq_group or settings.dummy_weights):
         raise StartError(f"{settings.model} is not an AWQ checkpoint; write one with python -P -m engines.llmeng.awq")
+    if used[PACKED_CACHE] and config.head_dim not in PACKED_HEAD_SIZES:
+        raise StartError(f"{PACKED_CACHE} needs a head size in {PACKED_HEAD_SIZES}; go without it")
     _check_split(config, settings.tensor_parallel)
+
+
+def check_limits(settings: Settings, config: ModelConfig) -> None:
+    if settings.device == "cpu" and (settings.attention == "triton" or settings.megakernel == "on"):
+        raise StartError("--attention triton and --megakernel on need a CUDA device; leave them at auto")
+    if settings.max_context > config.max_positions:
+        raise StartError(
+            f"--max-context {settings.max_context} is above the model's limit of {config.max_positions}; lower it"
+        )
 
 
 def read_draft(name: str, settings: Settings, target: ModelConfig, *, with_weights: bool) -> tuple[ModelConfig, Path]:

@@ -22,6 +22,7 @@ DELTA = {f"linear_{key}": 4 for key in ("num_key_heads", "num_value_heads", "key
 MODELS = {
     "dense": {},
     "wider": {"vocab_size": 400},
+    "narrow": {"head_dim": 16},
     "gpt": {"model_type": "gpt2"},
     "hybrid": {"model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_conv_kernel_dim": 4, **DELTA},
 }
@@ -49,6 +50,8 @@ def choose(model, settings):
         ("dense", {"tensor_parallel": 3}, "Use 1 or 2 or 4"),
         ("dense", {"speculative": "draft:3:wider"}, "vocabulary of 400"),
         ("dense", {"speculative": "draft:3:./absent"}, "absent is not a folder"),
+        ("narrow", {"kv_cache": "int4"}, "needs a head size"),
+        ("dense", {"max_context": 512}, "limit of 256"),
         ("hybrid", {"prefix_cache": True}, "has no prefix cache"),
         ("dense", {"args": ["--no-such-flag"]}, "--no-such-flag"),
     ],

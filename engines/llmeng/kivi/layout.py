@@ -20,13 +20,11 @@ from torch import Tensor
 
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.model.decoder import Cache
-from engines.llmeng.settings import StartError
 
 BITS = {"int4": 4, "int2": 2}
 BLOCK = 32
 WINDOW = 2 * BLOCK
 VALUE_GROUP = {4: 64, 2: 32}  # by bits
-HEAD_SIZES = (32, 64, 128)
 LARGEST = 60000.0  # so that minimum + code * step stays within float16
 
 
@@ -36,10 +34,6 @@ class Layout:
     bits: int
     seats: int
     dtype: torch.dtype
-
-    def __post_init__(self) -> None:
-        if self.config.head_dim not in HEAD_SIZES:
-            raise StartError(f"a quantized cache needs a head size in {HEAD_SIZES}; use --kv-cache auto")
 
     @property
     def value_group(self) -> int:

@@ -20,7 +20,7 @@ from engines.llmeng.model.runner import Runner
 from engines.llmeng.model.weights import build_weights, count_parameters, random_source
 from engines.llmeng.parallel.shards import Ops, Shard, ShardedOps, least
 from engines.llmeng.settings import Settings, StartError
-from engines.llmeng.support import read_draft
+from engines.llmeng.support import check_limits, read_draft
 
 BLOCK_SIZE = {"cpu": 16, "cuda": 64}
 MAX_RUNNING = {"cpu": 64, "cuda": 256}
@@ -96,10 +96,7 @@ def resolve(asked: Settings, config: ModelConfig) -> Settings:
     """Fill in the defaults that depend on the device and the model."""
     device = choose_device(asked)
     has_gpu = device == "cuda"
-    if not has_gpu and (asked.attention == "triton" or asked.megakernel == "on"):
-        raise StartError("--attention triton and --megakernel on need a CUDA device")
-    if asked.max_context > config.max_positions:
-        raise StartError(f"--max-context {asked.max_context} is above the model's limit of {config.max_positions}")
+    check_limits(replace(asked, device=device), config)
 
     max_context = asked.max_context or config.max_positions
     whole_prompt = 0 if asked.chunked_prefill else max_context
