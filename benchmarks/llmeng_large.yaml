@@ -1,4 +1,4 @@
-# The in-tree engine alone on its other large shapes: see docs/llmeng-models.md.
+# The in-tree engine alone on its other large shapes: see docs/performance.md.
 engines: llmeng
 models: [Qwen/Qwen3-32B, Qwen/Qwen3.5-9B]
 settings: {dummy_weights: true, dtype: bfloat16, max_context: 4096}

@@ -3,6 +3,8 @@ engines:
   - llmeng
   - engine: vllm
     settings: {args: --kv-cache-memory-bytes 13589544960}  # the 138,240 tokens that llmeng has on an 80 GB H100
+  - engine: sglang
+    settings: {memory_fraction: 0.91, args: --max-total-tokens 138240}
 models: Qwen/Qwen3-30B-A3B
 settings: {dummy_weights: true, dtype: bfloat16, max_context: 4096}
 repeats: 2

@@ -1,4 +1,4 @@
-# The in-tree engine with and without quantization: see docs/quantization.md.
+# The in-tree engine with and without quantization: see docs/performance.md.
 engines:
   - {engine: llmeng, label: bf16}
   - {engine: llmeng, label: awq, settings: {quantization: awq}}

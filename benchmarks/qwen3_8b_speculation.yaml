@@ -1,4 +1,4 @@
-# What a step of speculation costs in the in-tree engine: see docs/llmeng-models.md.
+# What a step of speculation costs in the in-tree engine: see docs/performance.md.
 engines:
   - {engine: llmeng, label: plain}
   - {engine: llmeng, label: ngram, settings: {speculative: "ngram:3"}}
