@@ -77,10 +77,10 @@ def test_an_engine_is_served_on_loopback_only_and_leaves_nothing_behind(daemon, 
 def test_the_exit_code_and_the_log_are_kept_without_secrets(log):
     source = "import os, sys; print('key', os.environ['MY_KEY'], os.environ['HF_TOKEN']); sys.exit('no such kernel')"
     engine = python(source, settings={"env": {"MY_KEY": "open-sesame"}})
-    with launch(engine, log) as running, pytest.raises(EngineError, match=r"(?s)status 1.*no such kernel"):
+    with launch(engine, log) as running, pytest.raises(EngineError, match="status 1 "):
         wait_healthy(running, engine, 120)
     assert running.exited() == Exit(1)
-    assert "key *** ***" in log.read_text()
+    assert {"key *** ***", "no such kernel"} <= set(log.read_text().splitlines())
     assert "open-sesame" not in running.command and "token-of-the-hub" not in running.command
 
 
