@@ -30,8 +30,9 @@ nightly: $(RUN_NEEDS)
 	@$(BIN)/harness run "$${SUITE:-nightly}" $(FLAGS); status=$$?; \
 		[ $$status -gt 1 ] || $(BIN)/harness history --out "$$OUT" || exit; exit $$status
 
+# Two files at a time, as most tests wait on servers. More would disturb those that check a clock. ARGS=-n0 is serial.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
