@@ -1,5 +1,1 @@
 """The in-tree inference engine: an HTTP process in front of a step loop. Run it with `python -P -m engines.llmeng`."""
-
-from engines import PROJECT_VERSION
-
-VERSION = PROJECT_VERSION

@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from tokenizers import Tokenizer
 
-from engines.llmeng import VERSION
+from engines import PROJECT_VERSION
 from engines.llmeng.api.bodies import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody, parse_body, plan
 from engines.llmeng.api.link import Link
 from engines.llmeng.api.replies import ChatReply, Reply, event
@@ -102,7 +102,7 @@ class Api(Collector):
         settings = {**msgspec.structs.asdict(self._settings), "kv_cache_tokens": self._cache_tokens}
         if self._settings.kv_cache != "auto":
             settings["kv_unquantized_tokens"] = UNQUANTIZED_TOKENS
-        return web.json_response({"version": VERSION, "settings": settings})
+        return web.json_response({"version": PROJECT_VERSION, "settings": settings})
 
     async def metrics(self, request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self), headers={"Content-Type": "text/plain; version=0.0.4"})
