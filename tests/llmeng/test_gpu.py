@@ -180,11 +180,13 @@ def test_batched_with_chunks_preemption_and_shared_prefixes(model, changes, make
 )
 def test_experts_and_delta_nets_in_graphs(sizes, make_config, make_requests, generate):
     config = make_config(**sizes, vocab=5003)
-    checked = Checked(config, make_settings(max_batch_tokens=1024, prefix_cache=False, megakernel="off"), 36)
+    megakernel = "off" if config.experts else "auto"  # A delta net must go without it unasked.
+    checked = Checked(config, make_settings(max_batch_tokens=1024, prefix_cache=False, megakernel=megakernel), 36)
     requests = make_requests([(size, 20) for size in (1100, 1, 129, *range(48, 64))], config.vocab)
     _, stats = generate(checked, checked.settings, requests, 36, BLOCK)
     checked.assert_within_rounding()
     assert stats.preemptions
+    assert not checked.runner.megakernels
     assert checked.settings.eager or all(route in checked.runner.graphs for _, route in checked.routes)
 
 
