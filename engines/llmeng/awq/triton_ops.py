@@ -10,7 +10,7 @@ from engines.llmeng.awq import kernels
 from engines.llmeng.awq.ops import AwqOps
 from engines.llmeng.cuda.ops import TritonOps
 
-# Chosen on an H100.
+# Tiles were timed on an H100 with up to 128 tokens; FUSED_UP_TO extrapolates those times.
 VECTOR_ROWS, VECTOR_WARPS = 8, 4
 FUSED_UP_TO = 256  # tokens; beyond this, expanding the matrix once for cuBLAS costs less than doing so for each tile
 TILES = {  # by the most tokens: a tile, and how many programs to aim at for each multiprocessor
@@ -71,7 +71,7 @@ class TritonAwqOps(AwqOps, TritonOps):
                 num_warps=warps, maxnreg=min(255, 16 * VECTOR_ROWS), launch_pdl=self.starts_early,
             )  # fmt: skip
         else:
-            # The larger tiles of float32 overflow shared memory.
+            # float32 has no tensor cores to feed, so it takes the smallest tile.
             tile, each = TILES[min(limit for limit in TILES if tokens <= limit or x.itemsize > 2)]
             down, across = cdiv(rows, tile["ROWS"]), cdiv(tokens, tile["TOKENS"])
             most = min(kernels.MAX_SPLITS.value, columns // self.group)
