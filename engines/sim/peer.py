@@ -21,6 +21,11 @@ def stamp_arrivals(listener: socket.socket) -> None:
         listener.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
 
 
+def _wall_clock_lead() -> float:
+    """Read in this order, a pause between the two clocks can only lower it, so no request is dated too early."""
+    return max(time.time() - time.monotonic() for _ in range(3))
+
+
 @dataclass
 class HttpRequest:
     path: str = ""
@@ -54,7 +59,7 @@ class Peer:
             self._arrived, self.idle_since = time.monotonic(), None
             if stamps:
                 seconds, nanoseconds = _TIMESPEC.unpack(stamps[0][2])
-                self._arrived -= max(time.time() - seconds - nanoseconds * 1e-9, 0.0)
+                self._arrived = min(self._arrived, seconds - _wall_clock_lead() + nanoseconds * 1e-9)
             self._parser.feed_data(data)
         except _WOULD_BLOCK:
             return True

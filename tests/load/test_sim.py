@@ -1,12 +1,18 @@
 """What the simulated engine promises beyond the faults that the client's tests use."""
 
+import itertools
+import select
+import socket
+import sys
 import time
+from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from engines.sim.peer import Peer, stamp_arrivals
 from harness.load.generate import ask
 
 CHAT = [{"role": "user", "content": "one two"}]
@@ -29,6 +35,36 @@ def test_slots_are_given_in_order_of_arrival(sim, send):
     for earlier, later in zip(rows, rows[2:], strict=False):
         assert later["started"] >= earlier["started"] + 0.1 - 1e-6
     assert rows[-1]["started"] > rows[-1]["arrived"] and any("sim:num_requests_running 2" in each for each in metrics)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps what a socket receives")
+@pytest.mark.parametrize("paused", range(4))
+def test_a_pause_before_any_reading_of_a_clock_does_not_move_an_arrival(monkeypatch, paused):
+    readings = itertools.count()
+
+    def slowly(clock):
+        def read():
+            time.sleep(0.2 if next(readings) == paused else 0)
+            return clock()
+
+        return read
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        stamp_arrivals(listener)
+        with socket.create_connection(listener.getsockname()) as client, listener.accept()[0] as connection:
+            peer = Peer(connection)
+            while client.send(b"x") and not connection.recvmsg(1, 64)[1]:
+                time.sleep(0.01)  # the kernel turns its stamps on a moment after it is asked
+            before = time.monotonic()
+            client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            select.select([connection], [], [], 30)
+            after = time.monotonic()
+            with monkeypatch.context() as patch:
+                patch.setattr(
+                    "engines.sim.peer.time", SimpleNamespace(time=slowly(time.time), monotonic=slowly(time.monotonic))
+                )
+                peer.read()
+    assert before <= peer.requests[0].arrived < after + 0.1
 
 
 def test_a_cached_prefix_is_reported_and_answered_sooner(sim):
