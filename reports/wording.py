@@ -108,7 +108,7 @@ def lead_caveats(lead: Lead) -> list[str]:
     if len(set(map(tuple, rounding.values()))) > 1:
         # A label holds only the settings that varied within one engine.
         names = (" ".join([name, *(s for s in own if s not in name)]) for name, own in rounding.items() if own)
-        caveats.append(f"Quantized, at a cost in accuracy that `harness eval` measures: {', '.join(names)}")
+        caveats.append(f"Quantized, which may cost accuracy: {', '.join(names)}")
     return caveats
 
 

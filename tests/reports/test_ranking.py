@@ -118,8 +118,8 @@ def test_quantization_is_named_in_a_lead_and_casts_no_doubt_on_an_engine_without
         cells = make.results(make.paced("a", [1], settings=one) + make.paced("b", [2], settings=other)).cells
         return describe_lead(leaders(cells)[0].latency)
 
-    assert lead({"kv_cache": "auto"}, {"quantization": "fp8"}).endswith("measures: b quantization=fp8")
-    assert lead({}, {"gguf": "/q4/m-Q4_K_M.gguf"}).endswith("measures: b gguf=m-Q4_K_M.gguf")
+    assert lead({"kv_cache": "auto"}, {"quantization": "fp8"}).endswith("accuracy: b quantization=fp8")
+    assert lead({}, {"gguf": "/q4/m-Q4_K_M.gguf"}).endswith("accuracy: b gguf=m-Q4_K_M.gguf")
     assert "Quantized" not in lead({}, {"gguf": "/q4/m-f16.gguf"}) + lead({"kv_cache": "fp8"}, {"kv_cache": "fp8"})
     assert lead({"speculative": "none"}, {"speculative": "ngram"}).endswith("Speculating on random text: b")
     assert not make.codes(make.cell(make.steady(), settings={"speculative": "ngram"}, data="mine").warnings)
