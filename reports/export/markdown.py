@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from reports.analysis.comparability import unranked_reasons
-from reports.analysis.ranking import leaders
+from reports.analysis.ranking.leads import leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
 from reports.results import CellResult, Results
@@ -14,7 +14,7 @@ from reports.text.conclusions import (
     describe_acceptance,
     describe_capacity,
     describe_files,
-    describe_standing,
+    describe_leaders,
     describe_verdict,
 )
 from reports.text.formatting import escape_markdown, markdown_table, number
@@ -30,7 +30,7 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
     parts = [f"# {escape_markdown(results.run.name or 'Results')}, run {escape_markdown(results.run.id)}"]
     for standing in leaders(results.cells):
         parts += [f"## Leaders: {escape_markdown(f'{standing.model}, {standing.data}, {standing.hardware}')}"]
-        parts += [bullets(describe_standing(standing))]
+        parts += [bullets(describe_leaders(standing))]
     for heading, cells in group_by(results.cells, lambda cell: f"{cell.model}, {cell.data}, {cell.hardware}").items():
         rows = (
             [

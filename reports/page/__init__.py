@@ -11,9 +11,9 @@ import msgspec
 from markupsafe import Markup
 
 from reports import findings
-from reports.analysis import ranking
 from reports.analysis.capacity import is_broken, is_overloaded_probe
 from reports.analysis.comparability import shows_throughput, unranked_reasons
+from reports.analysis.ranking import leads
 from reports.grouping import group_by
 from reports.page import answer, captions, styles, tables, trends
 from reports.page.charts import chart_data
@@ -67,7 +67,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        ranking=ranking,
+        leads=leads,
         group_by=group_by,
         value_of=value_of,
         shows_throughput=shows_throughput,

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reports.analysis import ranking
 from reports.analysis.comparability import is_rankable, workload_key
-from reports.analysis.ranking import LATENCY, THROUGHPUT, Lead, Standing
+from reports.analysis.ranking import leads
+from reports.analysis.ranking.leads import LATENCY, THROUGHPUT, Lead, Leaders
 from reports.grouping import group_by
 from reports.metrics.resources import device_of
 from reports.results import Capacity, CellResult, value_of
@@ -51,7 +51,7 @@ def answers(cells: Sequence[CellResult], capacities: Sequence[Capacity]) -> list
     found = []
     for group in group_by(cells, workload_key).values():
         ranked = list(filter(is_rankable, group))
-        if standings := ranking.leaders(group):
+        if standings := leads.leaders(group):
             headlines, notes = _leads(standings[0], group), standings[0].notes
         elif ranked:
             headlines, notes = (_lone_engine(ranked, THROUGHPUT), _lone_engine(ranked, LATENCY)), []
@@ -69,7 +69,7 @@ def warnings(cells: Sequence[CellResult]) -> list[tuple[Finding, list[CellResult
     return [(same[0][0], [cell for _, cell in same]) for same in group_by(pairs, lambda pair: pair[0].code).values()]
 
 
-def _leads(standing: Standing, group: Sequence[CellResult]) -> tuple[Headline | None, Headline | None]:
+def _leads(standing: Leaders, group: Sequence[CellResult]) -> tuple[Headline | None, Headline | None]:
     def headline(lead: Lead | None) -> Headline | None:
         if lead is None:
             return None

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from reports import findings
-from reports.analysis import ranking
 from reports.analysis.comparability import is_rankable, substitutes, workload_key
+from reports.analysis.ranking import leads
 from reports.findings import has_finding
 from reports.grouping import group_by
 from reports.metrics.resources import device_of
@@ -116,8 +116,7 @@ def _fronts(group: Sequence[CellResult], throughputs: Sequence[str]) -> dict[str
     place = {cell.id: index for index, cell in enumerate(group)}
     return {
         rate: [
-            [place[cell.id] for cell in ranking.pareto_front(group, latency, *_query(rate))]
-            for latency in LATENCY_PATHS
+            [place[cell.id] for cell in leads.pareto_front(group, latency, *_query(rate))] for latency in LATENCY_PATHS
         ]
         for rate in throughputs
     }

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-from reports.analysis import ranking
 from reports.analysis.comparability import comparison_groups
+from reports.analysis.ranking import leads
 from reports.grouping import group_by
 from reports.metrics.resources import device_of
 from reports.page import captions
@@ -58,7 +58,7 @@ def _ratios(groups: Sequence[Rivals], path: str, styles: Styles, baselines: Sequ
     for group in groups:
         styled = [(styles[c.label, c.gpus].index, c) for c in group]
         for (base, baseline), (own, cell) in product([each for each in styled if each[0] in baselines], styled):
-            if base != own and (ratio := ranking.ratio(cell, baseline, path)):
+            if base != own and (ratio := leads.ratio(cell, baseline, path)):
                 doubt = ratio.verdict if ratio.verdict != "clear" else "single start" * ratio.single_start
                 figures = [None if value is None else round(value, 3) for value in (ratio.value, ratio.low, ratio.high)]
                 entry = [*figures, DOUBTS.index(doubt), int(ratio.per_gpu)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from reports import findings
-from reports.analysis.ranking import Lead, Standing
+from reports.analysis.ranking.leads import Lead, Leaders
 from reports.findings import has_finding
 from reports.grouping import listed
 from reports.metrics.precision import quantization_settings
@@ -69,7 +69,7 @@ def describe_acceptance(cells: Iterable[CellResult]) -> list[str]:
     ]
 
 
-def describe_standing(standing: Standing) -> list[str]:
+def describe_leaders(standing: Leaders) -> list[str]:
     leads = (("Latency (median E2E)", standing.latency), ("Throughput", standing.throughput))
     return [*(f"{name}: {describe_lead(lead)}" for name, lead in leads if lead), *standing.notes]
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from reports import findings
 from reports.analysis.capacity import is_overloaded_probe
 from reports.analysis.comparability import unranked_reasons
-from reports.analysis.ranking import leaders
+from reports.analysis.ranking.leads import leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
 from reports.results import CellResult, Results, Tuning, value_of
@@ -18,7 +18,7 @@ from reports.store.cell_names import describe_cell, describe_load
 from reports.store.records import Finding
 from reports.text import score_tables, tuning
 from reports.text.columns import Column, columns
-from reports.text.conclusions import describe_acceptance, describe_capacity, describe_files, describe_standing
+from reports.text.conclusions import describe_acceptance, describe_capacity, describe_files, describe_leaders
 from reports.text.formatting import number, printable
 
 _COLUMNS = columns("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50")
@@ -157,7 +157,7 @@ def _finding(kind: str, style: str, where: str, finding: Finding) -> Text:
 def _conclusions(results: Results) -> Iterator[Text]:
     for standing in leaders(results.cells):
         yield plain(f"{standing.model}, {standing.data}", "bold")
-        yield from (plain(f"  {line}") for line in describe_standing(standing))
+        yield from (plain(f"  {line}") for line in describe_leaders(standing))
     yield from (plain(f"Not ranked: {label}. {reason}", "yellow") for label, reason in unranked_reasons(results.cells))
     yield from map(plain, describe_acceptance(results.cells))
     for capacity in results.capacity:

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from reports import findings
-from reports.analysis.ranking import leaders
+from reports.analysis.ranking.leads import leaders
 from reports.export.formats import export
 from reports.findings import KINDS, Kind
 from reports.publish import report

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from reports.analysis.ranking import leaders
+from reports.analysis.ranking.leads import leaders
 from reports.errors import ReportError
 from reports.export.formats import export
 from reports.loading import load_results

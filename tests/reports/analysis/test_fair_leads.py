@@ -7,7 +7,7 @@ import pytest
 
 from reports import findings
 from reports.analysis import agreement, comparability
-from reports.analysis.ranking import leaders, ratio
+from reports.analysis.ranking.leads import leaders, ratio
 from reports.export.formats import export
 from reports.store.records import Series
 

@@ -6,9 +6,9 @@ from pytest import approx
 from rich.console import Console
 from scipy import stats
 
-from reports.analysis import ranking
 from reports.analysis.comparability import unranked_reasons
-from reports.analysis.ranking import leaders, pareto_front, ratio
+from reports.analysis.ranking import leads
+from reports.analysis.ranking.leads import leaders, pareto_front, ratio
 from reports.regression.nightly.job import add_night
 from reports.store.records import Finding
 from reports.text.conclusions import describe_lead
@@ -174,7 +174,7 @@ def test_a_cell_with_a_caveat_is_valid_and_gated_but_never_ranked(make, tmp_path
 
     results = night(4)
     assert all(cell.valid for cell in results.cells)
-    assert [cell.label for cell in ranking.leaders(results.cells)[0].latency.ranked] == ["b", "c"]
+    assert [cell.label for cell in leads.leaders(results.cells)[0].latency.ranked] == ["b", "c"]
     assert unranked_reasons(results.cells) == [("a", "A stand-in.")]
     for earlier in (results, night(4.01), night(3.99)):
         add_night(tmp_path / "history", earlier)

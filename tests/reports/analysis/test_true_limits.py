@@ -3,7 +3,7 @@
 import pytest
 
 from reports.analysis.capacity import capacities
-from reports.analysis.ranking import THROUGHPUT, ratio
+from reports.analysis.ranking.leads import THROUGHPUT, ratio
 from reports.store.records import Finding
 from reports.text.conclusions import describe_capacity
 

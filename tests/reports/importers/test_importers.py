@@ -3,7 +3,7 @@ import json
 import pytest
 from pytest import approx
 
-from reports.analysis.ranking import leaders
+from reports.analysis.ranking.leads import leaders
 from reports.errors import ReportError
 from reports.loading import load_results
 

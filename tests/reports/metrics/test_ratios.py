@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from reports.analysis.ranking import ratio
+from reports.analysis.ranking.leads import ratio
 from reports.metrics.ratios import log_ratio, repeat_pairs
 from reports.regression.compare import compare
 from reports.regression.significance import Sample, decide

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from reports.analysis import ranking
+from reports.analysis.ranking import leads
 from reports.page import render
 from reports.results import Agreement, Capacity, Distribution
 from reports.store.records import Failure, Finding, Skipped
@@ -86,7 +86,7 @@ def test_heat_map_cell_table_and_history(visit, results, records, nights, find):
         choose(page, "grid-load", "concurrency x16")
         for baseline, other in (("vllm", "sglang"), ("sglang", "vllm")):
             choose(page, "baseline", baseline)
-            ratio = ranking.ratio(find(other, 16), find(baseline, 16), "output_tokens_per_s")
+            ratio = leads.ratio(find(other, 16), find(baseline, 16), "output_tokens_per_s")
             measured, invalid = page.locator(".heat td").all_inner_texts()
             assert float(measured[:4]) == pytest.approx(ratio.value, abs=0.006)
             assert invalid == ""

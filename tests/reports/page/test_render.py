@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from reports.analysis import ranking
+from reports.analysis.ranking import leads
 from reports.page import detail, render, styles
 from reports.results import Agreement, Capacity, Metrics
 from reports.store import run_folder
@@ -31,7 +31,7 @@ def duel(results):
 
 
 def test_the_answer_gives_the_leader_its_ratio_and_its_interval(duel):
-    (standing,) = ranking.leaders(duel.cells)
+    (standing,) = leads.leaders(duel.cells)
     answer = section(render(duel), "answer")
     for ratio in (standing.throughput.ratio, standing.latency.ratio):
         margin = f"{ratio.value:.2f}\N{MULTIPLICATION SIGN}"

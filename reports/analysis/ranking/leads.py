@@ -16,7 +16,7 @@ from reports.analysis.comparability import (
     substitutes,
     workload_key,
 )
-from reports.analysis.confounders import doubt
+from reports.analysis.ranking.confounders import doubt
 from reports.findings import has_finding
 from reports.grouping import group_by, listed
 from reports.metrics.intervals import single_start
@@ -51,7 +51,7 @@ class Lead:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
+class Leaders:
     """The latency and throughput leads for one model and workload on one kind of hardware."""
 
     model: str
@@ -62,7 +62,7 @@ class Standing:
     notes: list[str]  # sentences: why a lead is missing, or what to bear in mind
 
 
-def leaders(cells: Iterable[CellResult]) -> list[Standing]:
+def leaders(cells: Iterable[CellResult]) -> list[Leaders]:
     """One standing for each model, workload and kind of hardware that has rankable cells under two labels."""
     standings = []
     for rankable in group_by(filter(is_rankable, cells), workload_key).values():
@@ -99,7 +99,7 @@ def leaders(cells: Iterable[CellResult]) -> list[Standing]:
         if rankable[0].hardware == "unknown":
             notes.append("The hardware behind a URL is unknown: this ranks the servers, not their engines.")
         standings.append(
-            Standing(
+            Leaders(
                 model=rankable[0].model,
                 data=rankable[0].data,
                 hardware=device_of(rankable[0].hardware),
