@@ -32,14 +32,27 @@ def model_facts(config: Mapping[str, Any], revision: str | None) -> ModelFacts:
         model_type=kind if isinstance(kind := config.get("model_type"), str) else None,
         recurrent=any(map(RECURRENT_KEY.match, text)),
         context=context if isinstance(context, int) and not stretched(text) else None,
-        dtype=None if config.get("quantization_config") else text.get("dtype") or text.get("torch_dtype"),
+        weight_bits=weight_bits(packing) if isinstance(packing, dict) else None,
+        dtype=text.get("dtype") or text.get("torch_dtype"),
     )
-    if config.get("model_type") not in COUNTED or config.get("quantization_config"):
+    if config.get("model_type") not in COUNTED:
         return facts
     try:
         return structs.replace(facts, **sizes(config))
     except (KeyError, TypeError, ZeroDivisionError):
         return facts
+
+
+def weight_bits(packing: Mapping[str, Any]) -> int | None:
+    """From a checkpoint's `quantization_config`. None if it does not say, or has several widths."""
+    if packing.get("quant_method") in ("fp8", "fbgemm_fp8"):
+        return 8
+    try:
+        groups = packing.get("config_groups") or {}  # compressed-tensors and ModelOpt
+        (bits,) = {group["weights"]["num_bits"] for group in groups.values()} or {packing["bits"]}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
+    return bits if type(bits) is int and bits > 0 else None
 
 
 def stretched(config: Mapping[str, Any]) -> bool:
@@ -58,10 +71,13 @@ def sizes(config: Mapping[str, Any]) -> dict[str, int]:
     mlp = 3 * hidden * (config.get("moe_intermediate_size") or config["intermediate_size"])
     router = hidden * experts
     embedding = hidden * config["vocab_size"]
+    chosen = config.get("num_experts_per_tok", 1)
+    routed = {"expert_parameters": layers * mlp * experts, "experts": experts, "experts_per_token": chosen}
     return {
+        **(routed if experts else {}),
         "parameters": layers * (attention + router + mlp * max(experts, 1))
         + embedding * (1 if config.get("tie_word_embeddings") else 2),
-        "active_parameters": layers * (attention + router + mlp * config.get("num_experts_per_tok", 1)) + embedding,
+        "active_parameters": layers * (attention + router + mlp * chosen) + embedding,
         "head_parameters": embedding,
         "kv_values_per_token": 2 * layers * kv_heads * head,
         "attention_width": layers * heads * head,
@@ -72,6 +88,6 @@ def weight_bytes(facts: ModelFacts, settings: Mapping[str, Any]) -> int | None:
     """The least memory that the weights take; None where that is not known."""
     flags = (str(word).partition("=")[0].replace("_", "-") for word in settings.get("args", ()))
     resized = settings.get("quantization", "none") != "none" or "gguf" in settings or any(map(RESIZES.fullmatch, flags))
-    if facts.parameters is None or resized:
+    if facts.parameters is None or resized or facts.quantization not in (None, "none"):
         return None
     return facts.parameters * (4 if settings.get("dtype") == "float32" else 2)

@@ -1,25 +1,37 @@
-"""Samples the server's own metrics and the GPUs while a load runs."""
+"""Samples the server's own metrics, its processes and the GPUs while a load runs."""
 
 import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.host.machine import gpu_handles
 from reports.store.records import Series
 
-SERVER_PERIOD_S = 1.0  # a scrape costs the server's front end a few milliseconds
-GPU_PERIOD_S = 0.2
-
 Reader = Callable[[], dict[str, float]]
+
+
+class Period(NamedTuple):
+    shortest_s: float
+    longest_s: float
+
+    def after(self, read_s: float) -> float:
+        """The pause that keeps a reading of that length to 2% of the time."""
+        return min(max(50 * read_s, self.shortest_s), self.longest_s)
+
+
+SERVER_PERIOD = Period(0.25, 1.0)  # a scrape holds up the server's front end, for longer the larger its page
+LONE_REQUEST_PERIOD = Period(1.0, 1.0)  # nothing can queue, and the gaps between tokens are at their shortest
+CPU_PERIOD = Period(0.4, 0.4)  # the kernel counts in hundredths of a second
+GPU_PERIOD = Period(0.2, 0.2)
 
 
 class Monitor:
     """Samples each reader on entry, at its period, and on exit. One that has nothing on entry is left alone."""
 
-    def __init__(self, readers: Sequence[tuple[Reader, float]]) -> None:
+    def __init__(self, readers: Sequence[tuple[Reader, Period]]) -> None:
         self.latest: dict[str, float] = {}
         self._readers = readers
         self._samples: list[tuple[float, dict[str, float]]] = []
@@ -39,9 +51,13 @@ class Monitor:
             for thread in self._threads:
                 thread.join()
 
-    def _follow(self, read: Reader, period: float) -> None:
-        while not self._done.wait(period):
+    def _follow(self, read: Reader, period: Period) -> None:
+        pause, fastest = period.shortest_s, period.longest_s  # the slower readings waited for a busy server
+        while not self._done.wait(pause):
+            began = time.monotonic()
             self._sample(read)
+            fastest = min(fastest, time.monotonic() - began)
+            pause = period.after(fastest)
         self._sample(read)
 
     def _sample(self, read: Reader) -> bool:

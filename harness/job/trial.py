@@ -11,7 +11,17 @@ from engines.redact import redact
 from engines.server import details_since, read_metrics, server_facts
 from engines.spec import Engine
 from harness.host.machine import now, this_machine
-from harness.job.monitor import GPU_PERIOD_S, SERVER_PERIOD_S, Monitor, cpu_seconds_of_others, gpu_processes, read_gpus
+from harness.job.cpu_use import CpuUse
+from harness.job.monitor import (
+    CPU_PERIOD,
+    GPU_PERIOD,
+    LONE_REQUEST_PERIOD,
+    SERVER_PERIOD,
+    Monitor,
+    cpu_seconds_of_others,
+    gpu_processes,
+    read_gpus,
+)
 from harness.job.pace import Pace, latency_to_keep, watch_pace
 from harness.job.server import ReadyServer
 from harness.job.spec import Emit, Event
@@ -39,8 +49,13 @@ def run_trial(
     gpu_users = gpu_processes(engine.gpu_ids)
     details_before = server_facts(running).details if server.info.details else {}
     started_at = now()
+    cpu = CpuUse(running.pids())
     monitor = Monitor(
-        [(lambda: read_metrics(running), SERVER_PERIOD_S), (lambda: read_gpus(engine.gpu_ids), GPU_PERIOD_S)]
+        [
+            (lambda: read_metrics(running), LONE_REQUEST_PERIOD if load.rate_type == "synchronous" else SERVER_PERIOD),
+            (lambda: read_gpus(engine.gpu_ids), GPU_PERIOD),
+            (cpu.read, CPU_PERIOD),
+        ]
     )
     report = progress_reporter(f"{workload.name}, {describe_load(cell)}", load, workload.mean_turns, monitor, emit)
 
@@ -76,6 +91,7 @@ def run_trial(
         errors=[redact(error) for error in observed.errors],  # a server's error may quote its own flags
         models=list(dict.fromkeys(filter(None, (*observed.models, route.model)))),
         series=monitor.series(observed.origin),
+        processes=cpu.processes(observed.origin),
         skipped_rows=workload.skipped,
     )
     if alive:

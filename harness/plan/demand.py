@@ -53,7 +53,7 @@ def peak_of(step: Step, open_ended: int) -> int:
 
 def cache_room(engine: Engine, model: ModelFacts, memory_bytes: int | None) -> int | None:
     """How many tokens of KV cache fit beside the weights; None where a size is not known."""
-    if not (memory_bytes and model.parameters and model.kv_values_per_token):
+    if not (memory_bytes and model.parameters and model.kv_values_per_token and model.quantization in (None, "none")):
         return None
     dtype = engine.settings.get("dtype", "float32" if engine.device == "cpu" else "auto")
     values = MEMORY_SHARE[engine.device] * memory_bytes / (4 if dtype == "float32" else 2)

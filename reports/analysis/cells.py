@@ -62,7 +62,7 @@ def analyse(folder: Path) -> Results:
                 stored.append((trial, records, name))
         if stored:
             cells.append((stored[0][0].started_at, _cell_result(stored, run)))
-            trials.append(structs.replace(stored[0][0], series={}))
+            trials.append(structs.replace(stored[0][0], series={}, processes=[], members=[]))
     ordered = [cell for _, cell in sorted(cells, key=lambda pair: pair[0])]
     agreements = agreement(sorted(trials, key=lambda trial: trial.started_at))
     flag_odd_answers(ordered, agreements)

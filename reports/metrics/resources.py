@@ -86,7 +86,7 @@ def _bound_shares(trial: Trial, records: Records, span: Span, work: Floats, outp
     dtype = model.dtype if settings.get("dtype") in _UNSET else settings["dtype"]
     size = _VALUE_BYTES.get(str(dtype).removeprefix("torch."))
     plain = not (quantization_settings(settings) or speculates(settings) or "gguf" in settings)
-    plain = plain and settings.get("data_parallel") in (None, 1)
+    plain = plain and settings.get("data_parallel") in (None, 1) and model.quantization in (None, "none")
     if not (peak and size and plain and trial.cell.gpus and model.active_parameters):
         return {}
     gpu_seconds = trial.cell.gpus * (span[1] - span[0])

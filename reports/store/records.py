@@ -124,6 +124,10 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     head_parameters: int | None = None  # the part of those in the output head, which a prompt's tokens skip
     kv_values_per_token: int | None = None
     attention_width: int | None = None  # layers * query heads * head size
+    expert_parameters: int | None = None  # of all the experts in all layers
+    experts: int | None = None  # in each layer
+    experts_per_token: int | None = None
+    weight_bits: int | None = None  # of a quantized checkpoint's matrices
     dtype: str | None = None
     model_type: str | None = None
     quantization: str | None = None  # the checkpoint's method, or "none"
@@ -170,6 +174,22 @@ class Series(Struct, frozen=True):
 
     times: list[float]
     values: list[float]
+
+
+class ProcessSamples(Struct, frozen=True, kw_only=True):
+    """Counters of the CPU time of one of the engine's processes."""
+
+    name: str
+    cpu_seconds: Series
+    thread: str  # the one that was most often its busiest
+    thread_seconds: Series  # of whichever thread was the busiest between each two samples
+
+
+class MemberSamples(Struct, frozen=True, kw_only=True):
+    """The samples of one of several servers behind an address."""
+
+    role: str  # members with the same role share the same work
+    series: dict[str, Series]  # named as in Trial.series, which holds their sums
 
 
 class Part(Flag):
@@ -233,8 +253,10 @@ class Trial(Struct, kw_only=True):
     errors: list[str] = []  # "kind: message"
     models: list[str] = []  # the names that the replies gave, and the probe's reply too
     # Gauges: running, waiting, kv_usage (0-1), gpu_utilisation (0-1), gpu_memory_bytes, gpu_watts.
-    # Counters: preemptions, prefix_hit_tokens, draft_tokens, accepted_tokens, gpu_joules.
+    # Counters: preemptions, prefix_hit_tokens, draft_tokens, accepted_tokens, gpu_joules, cpu_seconds.
     series: dict[str, Series] = {}
+    processes: list[ProcessSamples] = []  # the busiest first; empty behind a URL and in older runs
+    members: list[MemberSamples] = []  # empty for a single server
     skipped_rows: dict[str, int] = {}  # rows of the data that were not used, by reason
     problems: list[Finding] = []  # seen by the harness and not in the records, such as engine_died
     warnings: list[Finding] = []
