@@ -37,12 +37,27 @@ class Selection(Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """Messages, tools and schemas are spelled as in OpenAI's Chat Completions API, and other APIs translate them.
+
+    A message has a `role` and a `content`, which is text, a list of parts, or None beside `tool_calls`. It may also
+    have `name`, `reasoning_content`, `tool_calls` (whose `arguments` are JSON text) and `tool_call_id`.
+    """
+
     prompt: list[int] | str | list[dict[str, Any]]  # token ids, text, or chat messages
     input_tokens: int | None  # as the server will count them; None where only the server can say
     output_tokens: int
     shared_tokens: int = 0  # leading tokens that another request of this trial also has, on purpose
     think_s: float = 0.0  # the pause between the previous turn's end and this turn
     marked: bool = False  # a marker stands before the user's prompt
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+
+    @property
+    def chat_fields(self) -> dict[str, Any]:
+        """Those of `tools`, `tool_choice` and `response_format` that are set."""
+        fields = {"tools": self.tools, "tool_choice": self.tool_choice, "response_format": self.response_format}
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 Session = tuple[Request, ...]

@@ -26,19 +26,49 @@ class Protocol(Struct, frozen=True, kw_only=True):
     reader: "type[ReplyReader]"
 
 
+class ToolCall(Struct, array_like=True, gc=False):
+    name: str = ""
+    arguments: str = ""  # JSON text, as the server sent it
+
+
+class KeptReply(Struct, array_like=True, gc=False):
+    """What a reply said, for the checks that follow the timed loop. A reader adds each piece as it arrives."""
+
+    content: list[str] = []  # the answer's pieces, without reasoning and tool calls
+    calls: dict[int, tuple[list[str], list[str]]] = {}  # the pieces of each call's name and arguments, by its index
+    cut_off: bool = False  # the reply ended at its length limit
+
+    def add_to_call(self, index: int, name: str | None = None, arguments: str | None = None) -> None:
+        names, pieces = self.calls.setdefault(index, ([], []))
+        if name and names != [name]:  # some servers repeat the name in every event
+            names.append(name)
+        if arguments:
+            pieces.append(arguments)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.content)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [ToolCall("".join(names), "".join(pieces)) for names, pieces in self.calls.values()]
+
+
 class ReplyReader:
     """Parses one HTTP reply. A subclass interprets the body of a 200, fills in the attributes, and calls `finish`."""
 
     __slots__ = (
         "_http", "arrived", "asked_tokens", "body", "cached_tokens", "done", "error", "finished_at", "first_bytes",
-        "input_tokens", "model", "output_tokens", "reasoning_bytes", "reasoning_tokens", "status", "text", "times",
+        "input_tokens", "kept", "model", "output_tokens", "reasoning_bytes", "reasoning_tokens", "status", "text",
+        "times",
     )  # fmt: skip
 
     def __init__(self, asked_tokens: int) -> None:
         self.asked_tokens = asked_tokens
         self.arrived = 0.0  # when the bytes now being read arrived
         self.times = array("d")  # when each event with generated output arrived; a success has at least one
-        self.text = bytearray()
+        self.text = bytearray()  # all that was generated: reasoning, answer and tool calls
+        self.kept: KeptReply | None = None  # the caller sets it before any byte comes, if the reply will be checked
         self.first_bytes = 0  # how much of the text came in the first event that had any
         self.reasoning_bytes = 0  # how much of it is reasoning
         self.model: str | None = None  # as the reply names it

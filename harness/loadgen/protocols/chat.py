@@ -8,7 +8,12 @@ PROTOCOL = Protocol(
     forms=("chat",),
     route="/chat/completions",
     headers=openai.headers,
-    body=lambda request: {"messages": request.prompt, "max_tokens": request.output_tokens, "stream": True},
+    body=lambda request: {
+        "messages": request.prompt,
+        **request.chat_fields,
+        "max_tokens": request.output_tokens,
+        "stream": True,
+    },
     usage_fields=openai.USAGE_FIELDS,
     reader=openai.ChunkReader,
 )
