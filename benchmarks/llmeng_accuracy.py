@@ -14,11 +14,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from engines.llmeng.api.text import load_tokenizer
-from engines.llmeng.blocks import BlockPool
 from engines.llmeng.config import find_model, read_config
 from engines.llmeng.loading.runners import load_runners
 from engines.llmeng.loop import Engine, make_scheduler
 from engines.llmeng.messages import Generate, Sampling, Token
+from engines.llmeng.scheduling.blocks import BlockPool
 from engines.llmeng.settings import parse_flags
 
 PASSAGES, PASSAGE, PREFIX, REPLY = 32, 200, 2048, 48

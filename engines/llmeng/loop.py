@@ -10,8 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from engines.llmeng.batch import Executor, Sampled
-from engines.llmeng.blocks import BlockPool
-from engines.llmeng.guide import Grammars
 from engines.llmeng.messages import (
     Abort,
     CacheReset,
@@ -27,7 +25,9 @@ from engines.llmeng.messages import (
     Unframer,
     frame,
 )
-from engines.llmeng.scheduler import Owner, Scheduler
+from engines.llmeng.scheduling.blocks import BlockPool
+from engines.llmeng.scheduling.guide import Grammars
+from engines.llmeng.scheduling.scheduler import Owner, Scheduler
 from engines.llmeng.settings import Settings, StartError
 from engines.llmeng.speculation import ModelDrafter, NgramDrafter, SpeculativeScheduler
 

@@ -11,10 +11,10 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from engines.llmeng.batch import Batch, Chunk, Executor, Sampled
-from engines.llmeng.blocks import BlockPool
-from engines.llmeng.guide import Grammars
 from engines.llmeng.messages import Stats, Token
-from engines.llmeng.scheduler import Owner, Scheduler, Sequence
+from engines.llmeng.scheduling.blocks import BlockPool
+from engines.llmeng.scheduling.guide import Grammars
+from engines.llmeng.scheduling.scheduler import Owner, Scheduler, Sequence
 from engines.llmeng.settings import Settings
 
 NGRAM_SIZES = (4, 3, 2)

@@ -64,8 +64,8 @@ def make_requests():
 @pytest.fixture(scope="session")
 def generate():
     """Run requests to their end, and return each one's tokens and the scheduler's last figures."""
-    from engines.llmeng.blocks import BlockPool
     from engines.llmeng.loop import Engine, make_scheduler
+    from engines.llmeng.scheduling.blocks import BlockPool
 
     def run(executor, settings, requests, blocks, block_size, arrive_every=0, draft=None, grammars=None):
         engine = Engine(make_scheduler(settings, BlockPool(blocks, block_size), draft, grammars=grammars), executor)

@@ -8,10 +8,10 @@ import torch
 from msgspec.structs import replace
 
 from engines.llmeng.batch import Chunk
-from engines.llmeng.guide import Grammars, Guide
 from engines.llmeng.loading.runners import load_runners
 from engines.llmeng.messages import Generate, Rules, Sampling
 from engines.llmeng.model.constraints import constrain
+from engines.llmeng.scheduling.guide import Grammars, Guide
 from engines.llmeng.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

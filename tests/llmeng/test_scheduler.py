@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from engines.llmeng.admission import OLDEST_EVERY, WaitingLine
 from engines.llmeng.batch import PENDING, Sampled
-from engines.llmeng.blocks import BlockPool
 from engines.llmeng.loop import Engine
 from engines.llmeng.messages import Command, Generate, Logprobs, Sampling, Unframer, frame
-from engines.llmeng.scheduler import Scheduler
+from engines.llmeng.scheduling.admission import OLDEST_EVERY, WaitingLine
+from engines.llmeng.scheduling.blocks import BlockPool
+from engines.llmeng.scheduling.scheduler import Scheduler
 from engines.llmeng.settings import POLICIES, Settings
 
 BLOCK = 4

@@ -25,8 +25,8 @@ from engines.llmeng.api.link import Link
 from engines.llmeng.api.replies import ChatReply, Reply, event
 from engines.llmeng.api.tools import writes_tagged_calls
 from engines.llmeng.config import ModelConfig
-from engines.llmeng.guide import Grammars
 from engines.llmeng.messages import Ready
+from engines.llmeng.scheduling.guide import Grammars
 from engines.llmeng.settings import PACKED_CACHES, UNQUANTIZED_TOKENS
 
 OPEN_PATHS = ("/health", "/metrics")

@@ -18,8 +18,8 @@ from engines.llmeng.api.link import Link, step_loop
 from engines.llmeng.api.routes import Api
 from engines.llmeng.api.text import load_tokenizer
 from engines.llmeng.config import ModelConfig
-from engines.llmeng.guide import Grammars
 from engines.llmeng.messages import Refused, Start
+from engines.llmeng.scheduling.guide import Grammars
 from engines.llmeng.settings import Settings, StartError
 
 BACKLOG = 16_384

@@ -6,7 +6,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from engines.llmeng.blocks import BlockPool
 from engines.llmeng.config import Quantization
 from engines.llmeng.loading.defaults import as_served, resolve
 from engines.llmeng.loading.formats import cache_format
@@ -17,7 +16,8 @@ from engines.llmeng.messages import Generate, Sampling
 from engines.llmeng.model.attention import Attention
 from engines.llmeng.model.decoder import forward
 from engines.llmeng.model.matrices import Matrix
-from engines.llmeng.scheduler import Scheduler
+from engines.llmeng.scheduling.blocks import BlockPool
+from engines.llmeng.scheduling.scheduler import Scheduler
 from engines.llmeng.settings import Settings, StartError
 from engines.llmeng.support import check_features
 

@@ -8,11 +8,11 @@ as it is released.
 from array import array
 from collections import deque
 
-from engines.llmeng.admission import WaitingLine
 from engines.llmeng.batch import PENDING, Batch, Chunk, Sampled
-from engines.llmeng.blocks import BlockPool, block_key, root_key
-from engines.llmeng.guide import Grammars, Guide
 from engines.llmeng.messages import Generate, Logprobs, Stats, Token
+from engines.llmeng.scheduling.admission import WaitingLine
+from engines.llmeng.scheduling.blocks import BlockPool, block_key, root_key
+from engines.llmeng.scheduling.guide import Grammars, Guide
 from engines.llmeng.settings import Settings
 
 

@@ -1,0 +1,1 @@
+"""What each step computes: admission, cache blocks, and the rules that constrain a sequence's next token."""
