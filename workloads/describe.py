@@ -9,6 +9,7 @@ from workloads.tokenizer.overhead import expected_overhead
 from workloads.workload import Workload, session_source
 
 DESCRIBED_SESSIONS = 1_000
+_HISTORY_BYTES = 64 << 20  # written out, a conversation grows with the square of its length, so only so much is
 _MARKED = (
     "a line of four words goes before each prompt, to keep it new to the prefix cache",
     "once the server may have seen a prompt, a line of four words goes before it, to keep it new to the prefix cache",
@@ -27,12 +28,19 @@ def describe(workload: Workload, selection: Selection, count: int, warmup: int =
     # Only the first sessions are built. The rest follow from the data, so its digest and the count stand for them.
     digest = hashlib.sha256(f"{workload.digest}/{count}".encode() if count > built else b"")
     inputs, outputs, shared = [], [], 0
+    room = _HISTORY_BYTES
     for index in range(warmup, warmup + built):
+        if room <= 0:
+            digest.update(f"{workload.digest}/{count}".encode())
+            break
         for request in source(index):
-            digest.update(msgspec.json.encode([request.prompt, request.output_tokens, request.think_s]))
+            prompt = request.whole().prompt if room > 0 else request.prompt
+            others = [each for each in (request.chat_fields, request.after) if each]
+            digest.update(encoded := msgspec.json.encode([prompt, request.output_tokens, request.think_s, *others]))
+            room -= len(encoded) if request.history else 0
             outputs.append(request.output_tokens)
-            if request.input_tokens is not None:
-                inputs.append(request.input_tokens)
+            if tokens := request.input_tokens or request.likely_tokens:
+                inputs.append(tokens)
                 shared += request.shared_tokens
     lines = [
         _summary(workload),

@@ -1,11 +1,13 @@
 """Requests, sessions and loads: the types that the load generator shares with workloads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from msgspec import Struct
 
 PromptKind = Literal["ids", "text", "chat"]
+Prompt = list[int] | str | list[dict[str, Any]]
+"""Token ids, text, or chat messages."""
 
 
 class PromptForm(Struct, frozen=True):
@@ -35,6 +37,14 @@ class Selection(Struct, frozen=True):
         return self.key + self.nonce
 
 
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class History:
+    """The start of a prompt, as a chain of parts that a session's requests share, so that each part exists once."""
+
+    before: "History | None"
+    part: Prompt  # never empty; a later part of messages is best begun with the assistant's
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """Messages, tools and schemas are spelled as in OpenAI's Chat Completions API, and other APIs translate them.
@@ -43,15 +53,42 @@ class Request:
     have `name`, `reasoning_content`, `tool_calls` (whose `arguments` are JSON text) and `tool_call_id`.
     """
 
-    prompt: list[int] | str | list[dict[str, Any]]  # token ids, text, or chat messages
+    prompt: Prompt  # all of it, or what follows `history`
     input_tokens: int | None  # as the server will count them; None where only the server can say
     output_tokens: int
     shared_tokens: int = 0  # leading tokens that another request of this trial also has, on purpose
-    think_s: float = 0.0  # the pause between the previous turn's end and this turn
+    think_s: float = 0.0  # the pause between the end of the requests that it waits for and this one
     marked: bool = False  # a marker stands before the user's prompt
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
+    history: History | None = None  # protocols never see one: they are given `whole()`
+    after: tuple[int, ...] | None = None  # the earlier requests of its session that it waits for; None: the previous
+    likely_tokens: int | None = None  # our estimate of the input, where `shared_tokens` is an estimate too
+
+    @property
+    def has_schema(self) -> bool:
+        """Its reply may be a tool call or must be JSON. Such a reply ends by itself, and is checked afterwards."""
+        is_json = self.response_format is not None and self.response_format.get("type") != "text"
+        return is_json or (bool(self.tools) and self.tool_choice != "none")
+
+    def whole(self) -> "Request":
+        """The same request with its history written out. A history of text begins the first of its messages."""
+        if (link := self.history) is None:
+            return self
+        parts: list[Any] = []
+        while link:
+            parts.append(link.part)
+            link = link.before
+        parts.reverse()
+        own: Any = self.prompt
+        if not isinstance(parts[0], str):
+            own = [entry for part in (*parts, own) for entry in part]
+        elif isinstance(own, str):
+            own = "".join((*parts, own))
+        else:
+            own = [own[0] | {"content": "".join((*parts, own[0]["content"]))}, *own[1:]]
+        return replace(self, prompt=own, history=None)
 
     @property
     def chat_fields(self) -> dict[str, Any]:
@@ -61,7 +98,7 @@ class Request:
 
 
 Session = tuple[Request, ...]
-"""The turns of one conversation, sent one after another. Most have a single turn."""
+"""The requests of one conversation or agent, each sent once those that it waits for have ended. Most have just one."""
 
 
 class Load(Struct, frozen=True, kw_only=True):

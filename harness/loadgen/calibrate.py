@@ -17,7 +17,7 @@ from rich.table import Table
 
 from harness.loadgen.generate import send_sessions
 from harness.loadgen.limits import usable_cores, workers_for
-from harness.loadgen.parent.builder import encode_request
+from harness.loadgen.parent.bodies import encode_request
 from harness.loadgen.protocols import protocol_for
 from harness.loadgen.spec import LoadError, LoadResult, Target
 from reports.store.records import Floats, Outcome

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from harness.loadgen.limits import workers_needed
-from harness.loadgen.parent.builder import encode_request
+from harness.loadgen.parent.bodies import encode_request
 from harness.loadgen.parent.phases import phases
 from harness.loadgen.parent.recorder import Recorder
 from harness.loadgen.parent.supervisor import Supervisor

@@ -22,6 +22,7 @@ class Target(Struct, frozen=True, kw_only=True):
     model: str
     api: ApiName | None = None  # None: each request goes to the first API that carries its form of prompt
     body: dict[str, Any] = {}  # further fields, such as sampling, stream_options and ignore_eos
+    forcing_fields: tuple[str, ...] = ()  # those of `body` that force a reply's length, which a schema rules out
     length_field: str = "max_tokens"  # what this server calls the limit on a reply's length
     api_key_env: str | None = None  # the variable that holds the key, so that the key itself is never passed around
     timeout_s: float = 300.0  # the longest wait for a request's next token

@@ -13,7 +13,7 @@ import resource
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -22,6 +22,7 @@ import msgspec
 
 from harness.loadgen.ipc.messages import CONNECT_AHEAD_S, PreparedSession, Report, RequestResult, WorkerConfig, framed
 from harness.loadgen.ipc.session_queue import CLOSING, SEND_END, START, STOP, WINDOW_END, WINDOW_START, QueueReader
+from harness.loadgen.protocols.base import KeptReply
 from harness.loadgen.transport.client import Exchange, HttpClient
 from harness.loadgen.transport.connection import Endpoint
 
@@ -105,6 +106,7 @@ class Worker:
     def _begin(self, initial_sessions: list[PreparedSession], start: float) -> None:
         for session in initial_sessions:
             self._schedule(session, 0, start + (session.due or 0.0), connect=False)
+            self._schedule_after(session, session.other_first_turns, start + (session.due or 0.0))
         if self._config.slots is None:
             self._at(start - CONNECT_AHEAD_S, self._take_ahead, None)
         else:
@@ -144,6 +146,7 @@ class Worker:
             due = self._times[START] + (session.due or 0.0)
             if due < self._times[SEND_END]:
                 self._schedule(session, 0, due, connect=True)
+                self._schedule_after(session, session.other_first_turns, due)
                 self._at(due - self._connect_ahead_s(), self._take_ahead, None)
         elif not self._queue.ended:
             self._retry_soon(self._take_ahead)
@@ -160,6 +163,7 @@ class Worker:
                 self._close_window(session, due)
                 if due < self._times[SEND_END]:
                     self._send(self._request(session, 0, due))
+                    self._schedule_after(session, session.other_first_turns, due)
             elif not self._queue.ended:
                 return self._retry_soon(self._refill)
         return None
@@ -171,7 +175,11 @@ class Worker:
 
     def _request(self, session: PreparedSession, turn: int, due: float) -> Request:
         planned = session.turns[turn]
+        if planned.pieces:
+            planned.body = session.body(planned)
         request = Request(self._endpoint, planned, due)
+        if planned.keeps_reply:
+            request.reader.kept = KeptReply()
         request.session, request.turn, request.row = session, turn, session.first_row + turn
         planned.body = b""
         return request
@@ -182,6 +190,15 @@ class Worker:
         if connect:
             self._at(due - self._connect_ahead_s(), self._connect_ahead, request)
         self._at(due, self._send_if_planned, request)
+
+    def _schedule_after(self, session: PreparedSession, turns: Iterable[int], since: float) -> None:
+        """Schedules turns whose pauses begin at `since`."""
+        for turn in turns:
+            think_s = session.turns[turn].think_s
+            if since + think_s < self._times[SEND_END]:
+                self._schedule(
+                    session, turn, since + think_s, connect=think_s >= CONNECT_AHEAD_S or since > monotonic()
+                )
 
     def _connect_ahead(self, request: Request) -> None:
         if not request.reader.done and len(self._client.spares) < _MOST_SPARES:
@@ -218,24 +235,30 @@ class Worker:
     def _near_end(self, request: Any) -> None:
         """If a request will follow this reply at once, connects for it just before the reply's predicted end."""
         session, times = request.session, request.reader.times
-        if request.turn + 1 < len(session.turns):
-            follows = session.turns[request.turn + 1].think_s < CONNECT_AHEAD_S
+        if session.ended_turns + 1 < len(session.turns):
+            followers = (session.turns[turn] for turn in session.turns[request.turn].followers)
+            follows = sum(turn.awaited == 1 and turn.think_s < CONNECT_AHEAD_S for turn in followers)
         else:
             follows = self._config.slots is not None and not self._queue.ended
         left = session.turns[request.turn].asked_tokens - len(times)
         if follows and left > 0:
             end = times[-1] + left * (times[-1] - times[0]) / (len(times) - 1)
-            self._at(end - self._connect_ahead_s(), self._connect_ahead, request)
+            for _ in range(follows):
+                self._at(end - self._connect_ahead_s(), self._connect_ahead, request)
 
     def _done(self, request: Any) -> None:
         self._record(request, request.ended, finished=True)
-        session, turn = request.session, request.turn + 1
+        session = request.session
+        session.ended_turns += 1
         if request.reader.status in (401, 403):
             self._stopped = True
-        elif turn < len(session.turns):
-            think_s = session.turns[turn].think_s
-            if request.ended + think_s < self._times[SEND_END]:
-                self._schedule(session, turn, request.ended + think_s, connect=think_s >= CONNECT_AHEAD_S)
+        elif session.ended_turns < len(session.turns):
+            followers = session.turns[request.turn].followers
+            for turn in followers:
+                session.turns[turn].awaited -= 1
+            self._schedule_after(
+                session, (each for each in followers if not session.turns[each].awaited), request.ended
+            )
         elif self._config.slots is not None:
             free = request.ended + (_REFUSED_PAUSE_S if math.isnan(request.sent) else 0.0)
             self._at(free, self._free_slot, free)
@@ -261,6 +284,7 @@ class Worker:
                 text=b"" if reader.error else bytes(reader.text),
                 first_bytes=reader.first_bytes,
                 reasoning_bytes=reader.reasoning_bytes,
+                kept=reader.kept,
             )
         )
 

@@ -19,10 +19,20 @@ def turn_counts(records: Records) -> Ints:
 def lives(records: Records) -> Floats:
     """Each session's time from its first turn being due to the end of its last, think time included."""
     firsts = np.flatnonzero(first_turns(records))
-    return records.ended[firsts + turn_counts(records) - 1] - records.due[firsts]
+    ends: Floats = np.maximum.reduceat(records.ended, firsts) if len(firsts) else records.ended  # turns may overlap
+    return ends - records.due[firsts]
 
 
 def longest_think_s(records: Records) -> float | None:
-    """None if no session had a second turn."""
-    later = np.flatnonzero(~first_turns(records))
-    return float((records.due[later] - records.ended[later - 1]).max()) if len(later) else None
+    """The longest that a session went without an open request. None if no session had a second turn."""
+    if not len(later := np.flatnonzero(~first_turns(records))):
+        return None
+    # Shifting each session past the one before lets one sort and one running maximum serve them all.
+    shift = np.cumsum(first_turns(records)) * (np.nanmax(records.ended) - np.nanmin(records.due) + 1)
+    order = np.argsort(records.due + shift, kind="stable")
+    latest = order[_running_argmax((records.ended + shift)[order])]
+    return max(float((records.due[order[later]] - records.ended[latest[later - 1]]).max()), 0.0)
+
+
+def _running_argmax(values: Floats) -> Ints:
+    return np.maximum.accumulate(np.where(values == np.fmax.accumulate(values), np.arange(len(values)), 0))

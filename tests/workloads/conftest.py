@@ -135,7 +135,7 @@ def sent(tokenizer):
         form = PromptForm(kind, expected_overhead(tokenizer, kind) if tokenizer else 0)
         source = session_source(workload, form, Selection(seed, stream, **selection), warmup)
         count = count or workload.rows or workload.trace_requests
-        return [request for index in range(count) for request in source(index)]
+        return [request.whole() for index in range(count) for request in source(index)]
 
     return requests
 

@@ -20,6 +20,7 @@ SLICE_CHARACTERS = 2**16
 TOKENS_AT_A_CUT = 64  # more than cutting a text in two can add to its count
 BYTES_PER_TOKEN = 4  # for estimates without a tokenizer
 DEFAULT_OUTPUT = 256
+WHOLE_TURNS = 8  # a conversation with more is counted by what each turn adds
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class CountedRow:
     units: bytes  # those of the last turn's prompt, as 32-bit numbers
     turns: list[tuple[int, int, int]]  # the messages sent, the prompt's units, the output tokens
     defaults: int  # turns whose output length the row does not give
+
+
+_Prompt = tuple[list[int], list[int] | None]
+"""A turn's prompt as numbered texts. With a second list, it is the previous prompt plus the first, less the second."""
+_Pending = tuple[Conversation, list[_Prompt]] | SkippedRow
 
 
 class RowCounter:
@@ -49,7 +55,7 @@ class RowCounter:
 
     def count(self, conversations: Iterable[Conversation | SkippedRow]) -> Iterator[CountedRow | SkippedRow]:
         """Encodes many rows in one call, which the tokenizer spreads over the cores."""
-        batch: list[tuple[Conversation, list[list[int]]] | SkippedRow] = []
+        batch: list[_Pending] = []
         texts: dict[str, int] = {}
         characters = 0
         for conversation in conversations:
@@ -58,9 +64,9 @@ class RowCounter:
                     raise conversation
                 rendered = self._rendered_prompts(conversation)
                 conversation = self._with_long_replies_counted(conversation)
-                prompts = []
-                for text in rendered:
-                    prompts.append([texts.setdefault(piece, len(texts)) for piece in self._pieces(text)])
+                prompts: list[_Prompt] = []
+                for text, less in rendered:
+                    prompts.append((self._numbered(text, texts), None if less is None else self._numbered(less, texts)))
                     characters += len(text)
                 for _, reply in conversation.turns:
                     if isinstance(reply, str):
@@ -74,21 +80,32 @@ class RowCounter:
                 batch, texts, characters = [], {}, 0
         yield from self._finish(batch, texts)
 
-    def _rendered_prompts(self, conversation: Conversation) -> list[str]:
+    def _rendered_prompts(self, conversation: Conversation) -> list[tuple[str, str | None]]:
+        """Each turn's prompt, or else two short texts whose difference is what the turn adds."""
         try:
             msgspec.json.encode(conversation)
         except (UnicodeError, TypeError, OverflowError):
             raise SkippedRow("not valid Unicode text") from None
         render = (self._path and chat_template(self._path)) or _plain_template
-        prompt, texts = conversation.prompt, []
-        for sent, _ in reversed(conversation.turns):  # the longest first, since it may rule the row out
-            try:
-                texts.append(prompt if isinstance(prompt, str) else render(prompt[:sent]))
-            except WorkloadError:
-                raise SkippedRow("refused by the chat template") from None
-            if len(texts) == 1 and self._far_too_long(texts[0]):
+        prompt, ends = conversation.prompt, [sent for sent, _ in conversation.turns]
+        try:
+            last = prompt if isinstance(prompt, str) else render(prompt[: ends[-1]])
+            if self._far_too_long(last):
                 raise SkippedRow(TOO_LONG)
-        return texts[::-1]
+            if isinstance(prompt, str):
+                return [(last, None)]
+            if len(ends) > WHOLE_TURNS:
+                opening, first = prompt[: ends[0] - 1], render(prompt[: ends[0]])
+                steps = [
+                    (render(opening + prompt[start - 1 : end]), render([*opening, prompt[start - 1]]))
+                    for start, end in itertools.pairwise(ends)
+                ]
+                # This fails for a template in which a turn depends on its number, or on turns long before it.
+                if len(first) + sum(len(more) - len(less) for more, less in steps) == len(last):
+                    return [(first, None), *steps[:-1], (last, None)]
+            return [*((render(prompt[:end]), None) for end in ends[:-1]), (last, None)]
+        except WorkloadError:
+            raise SkippedRow("refused by the chat template") from None
 
     def _with_long_replies_counted(self, conversation: Conversation) -> Conversation:
         """A reply beyond the context need not be tokenized: max_output will cap it, or its row will be skipped."""
@@ -108,13 +125,12 @@ class RowCounter:
         counts = (len(self._tokenizer.encode(each, add_special_tokens=False)) - TOKENS_AT_A_CUT for each in slices)
         return any(total > self._context for total in itertools.accumulate(counts))
 
-    def _pieces(self, text: str) -> list[str]:
+    def _numbered(self, text: str, texts: dict[str, int]) -> list[int]:
+        """Splits a text at its special tokens, and gives each piece's number in `texts`."""
         cuts = [0, *(mark.start() for mark in self._marks.finditer(text)), len(text)]
-        return [text[start:end] for start, end in itertools.pairwise(cuts)]
+        return [texts.setdefault(text[start:end], len(texts)) for start, end in itertools.pairwise(cuts)]
 
-    def _finish(
-        self, batch: list[tuple[Conversation, list[list[int]]] | SkippedRow], texts: dict[str, int]
-    ) -> Iterator[CountedRow | SkippedRow]:
+    def _finish(self, batch: list[_Pending], texts: dict[str, int]) -> Iterator[CountedRow | SkippedRow]:
         if self._tokenizer:
             encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
             units = [array("I", encoding.ids) for encoding in encodings]
@@ -125,11 +141,14 @@ class RowCounter:
                 yield entry
                 continue
             conversation, prompts = entry
-            turns = []
-            for (sent, reply), pieces in zip(conversation.turns, prompts, strict=True):
+            turns: list[tuple[int, int, int]] = []
+            for (sent, reply), (pieces, less) in zip(conversation.turns, prompts, strict=True):
                 output = max(self.tokens(len(units[texts[reply]])), 1) if isinstance(reply, str) else reply
-                turns.append((sent, sum(len(units[piece]) for piece in pieces), output or self._default_output))
-            last = b"".join(units[piece] for piece in prompts[-1])
+                length = sum(len(units[piece]) for piece in pieces)
+                if less is not None:
+                    length += turns[-1][1] - sum(len(units[piece]) for piece in less)
+                turns.append((sent, length, output or self._default_output))
+            last = b"".join(units[piece] for piece in prompts[-1][0])
             yield CountedRow(conversation.prompt, last, turns, sum(reply is None for _, reply in conversation.turns))
 
 

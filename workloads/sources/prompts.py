@@ -19,7 +19,7 @@ from workloads.errors import RowError, WorkloadError, at_line
 from workloads.readers.columns import PromptColumns, normalize_name, prompt_columns
 from workloads.readers.formats import read_rows
 from workloads.readers.rows import Row, Rows
-from workloads.request import PromptForm, PromptKind, Request, Selection, Session
+from workloads.request import History, PromptForm, PromptKind, Request, Selection, Session
 from workloads.sources.prompt_marker import added_to_messages, marked_ids, marked_messages, marker, marker_room
 from workloads.sources.prompt_overlap import PrefixIndex, index_prefixes
 from workloads.sources.prompt_rows import Conversation, SkippedRow, read_conversation
@@ -69,12 +69,13 @@ class Prompts:
         exact = form.overhead == self.chat_overhead
         unknown = max(form.overhead - (self.chat_overhead or 0), 0)
         requests: list[Request] = []
+        history, before = None, 0
         for sent, length, output in turns:
             think = self.think.sample(f"{selection.key}/{index}/{sent}") if requests else 0.0
             planned = min(shared, length) + extra + unknown if shared else 0
-            requests.append(
-                Request(prompt[:sent], length + extra if exact else None, output, planned, think, is_marked)
-            )
+            tokens, new = length + extra if exact else None, prompt[before:sent]
+            requests.append(Request(new, tokens, output, planned, think, is_marked, history=history))
+            history, before = History(history, new), sent
             shared = max(shared or 0, length)
         return tuple(requests)
 

@@ -3,13 +3,12 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from workloads.definition import MAX_TOKENS, SyntheticData
 from workloads.errors import WorkloadError
-from workloads.request import PromptForm, Request, Selection, Session
+from workloads.request import History, PromptForm, Request, Selection, Session
 from workloads.tokenizer.template import chat_template
 from workloads.tokenizer.tokens import encode, load_tokenizer
 from workloads.tokenizer.vocabulary import Vocabulary, WordIndices, load_vocabulary
@@ -93,19 +92,18 @@ class Synthetic:
         exact = self.template is not None and self.template[0] == form.overhead
         turn_overhead = self.template[1] if self.template else 0
         requests = [first]
-        messages: Any = first.prompt
         for turn in range(1, turns):
             reply = requests[-1].output_tokens
             more = int(self.lengths.input.sample(f"{key}/{turn}/input"))
             messages = [
-                *messages,
                 _message(self.vocabulary, "assistant", f"{words_key}/reply", turn, reply),
                 _message(self.vocabulary, "user", f"{words_key}/user", turn, more - turn_overhead),
             ]
             shared, total = total, total + reply + more
             output = int(self.lengths.output.sample(f"{key}/{turn}/output"))
             think = self.lengths.think.sample(f"{key}/{turn}/think")
-            requests.append(Request(messages, total if exact else None, output, shared, think))
+            history = History(requests[-1].history, requests[-1].prompt)
+            requests.append(Request(messages, total if exact else None, output, shared, think, history=history))
         return tuple(requests)
 
 

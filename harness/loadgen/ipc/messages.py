@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+from harness.loadgen.protocols.base import KeptReply
+
+NO_PIECE = -1
 DELAY_BINS_PER_S = 50_000
 CONNECT_AHEAD_S = 0.02  # how long before its request a connection should be ready: less than any server's idle timeout
 
@@ -23,9 +26,13 @@ class WorkerConfig(Struct, kw_only=True):
 
 class Turn(Struct, array_like=True, gc=False):
     protocol: str  # a key of PROTOCOLS
-    body: bytes
+    body: bytes  # empty if it is in pieces
     asked_tokens: int
     think_s: float
+    keeps_reply: bool = False
+    pieces: tuple[int, ...] = ()  # places in its session's `pieces`
+    awaited: int = 0  # how many turns must end before its pause begins
+    followers: tuple[int, ...] = ()  # the turns that wait for it
 
 
 class PreparedSession(Struct, array_like=True, gc=False):
@@ -35,6 +42,17 @@ class PreparedSession(Struct, array_like=True, gc=False):
     first_row: int  # the recorder's row for its first turn
     due: float | None  # after the start; None in a closed loop
     turns: list[Turn]
+    pieces: list[tuple[int, bytes]] = []  # each follows the piece that it names, or NO_PIECE
+    other_first_turns: tuple[int, ...] = ()  # those that wait for nothing, as turn 0 does
+    ended_turns: int = 0
+
+    def body(self, turn: Turn) -> bytes:
+        parts = []
+        for piece in reversed(turn.pieces):
+            while piece != NO_PIECE:
+                piece, data = self.pieces[piece]
+                parts.append(data)
+        return b"".join(reversed(parts)) if parts else turn.body
 
 
 class RequestResult(Struct, array_like=True, gc=False, kw_only=True):
@@ -55,6 +73,7 @@ class RequestResult(Struct, array_like=True, gc=False, kw_only=True):
     text: bytes
     first_bytes: int
     reasoning_bytes: int
+    kept: KeptReply | None = None
 
 
 class WorkerStats(Struct, kw_only=True):

@@ -7,30 +7,18 @@ from collections.abc import Callable
 
 import msgspec
 
-from harness.loadgen.ipc.messages import PreparedSession, Turn
 from harness.loadgen.ipc.session_queue import QueueWriter
+from harness.loadgen.parent.bodies import encode_session
 from harness.loadgen.parent.phases import Schedule
 from harness.loadgen.parent.recorder import Recorder
-from harness.loadgen.protocols import protocol_for
 from harness.loadgen.spec import Target
-from workloads.request import Request, Session
+from workloads.request import Session
 
 _AHEAD_S = 2.0
 _AHEAD_AT_START_S = 0.25
 _SLICE_S = 0.02
 _CHEAP_S = 0.03  # a closed loop always queues as many sessions as can be built in this time
 _MOST_CHEAP = 1024
-
-
-def encode_request(target: Target, request: Request) -> Turn:
-    """Chooses the request's protocol, and builds its body."""
-    prompt = request.prompt
-    is_messages = prompt and isinstance(prompt[0], dict)
-    protocol = protocol_for(target.api, "text" if isinstance(prompt, str) else "chat" if is_messages else "ids")
-    fields = {"model": target.model, **protocol.body(request)}
-    fields = {target.length_field if key == "max_tokens" else key: value for key, value in fields.items()}
-    body = msgspec.json.encode(fields | {key: value for key, value in target.body.items() if key not in fields})
-    return Turn(protocol.name, body, request.output_tokens, request.think_s)
 
 
 class RequestBuilder:
@@ -94,9 +82,8 @@ class RequestBuilder:
         began = time.thread_time()
         index, self._last_due = entry
         session = self._source(index)
-        turns = [encode_request(self._target, request) for request in session]
         first_row = self._recorder.plan(index, session, math.nan if self._last_due is None else self._last_due)
-        encoded = msgspec.msgpack.encode(PreparedSession(index, first_row, self._last_due, turns))
+        encoded = msgspec.msgpack.encode(encode_session(self._target, session, index, first_row, self._last_due))
         self._built += 1
         self._building_s += time.thread_time() - began
         return index, encoded

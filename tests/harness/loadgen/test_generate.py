@@ -7,10 +7,11 @@ import pytest
 
 from harness.loadgen.generate import generate
 from harness.loadgen.spec import LoadError
+from reports.metrics import sessions
 from reports.store.records import Outcome
 from workloads.catalog import open_workload
 from workloads.parse import parse_data
-from workloads.request import Load, PromptForm, Request, Selection
+from workloads.request import History, Load, PromptForm, Request, Selection
 
 
 def peak_open(records):
@@ -105,6 +106,26 @@ def test_a_turn_follows_the_last_ones_end_and_the_think_time(sim, send, load):
     due, ended = records.due.reshape(3, 3), records.ended.reshape(3, 3)
     assert due[:, 1:] - ended[:, :2] == pytest.approx(np.tile([0.1, 0], (3, 1)))
     assert (records.sent >= records.due).all() and (records.outcome == Outcome.SUCCEEDED).all()
+
+
+@pytest.mark.parametrize("load", [{"rate": 50}, {"concurrency": 1}])
+def test_a_request_waits_for_those_that_it_names_and_the_others_overlap(sim, send, load):
+    start = History(None, [7, 8])
+    graph = (
+        Request([1], 1, 2),
+        Request([2], 1, 2, after=()),
+        Request([3], 3, 40, think_s=0.05, after=(0, 1), history=start),
+        Request([4], 3, 2, think_s=0.05, after=(0, 1), history=start),
+        Request([5], 4, 2, after=(2, 3), history=History(start, [9])),
+    )
+    records = send(sim().target(), source=lambda index: graph, requests=2, **load).records
+    due, ended = records.due.reshape(2, 5), records.ended.reshape(2, 5)
+    assert (due[:, 0] == due[:, 1]).all() and (due[:, 2] == due[:, 3]).all()
+    assert due[:, 2] == pytest.approx(ended[:, :2].max(1) + 0.05, abs=0.005)
+    assert due[:, 4] == pytest.approx(ended[:, 2:4].max(1), abs=0.005)
+    assert list(records.input_tokens) == [1, 1, 3, 3, 4] * 2
+    assert sessions.longest_think_s(records) == pytest.approx(0.05, abs=0.005)
+    assert "rate" in load or due[1, 0] == ended[0, 4]
 
 
 @pytest.mark.parametrize(

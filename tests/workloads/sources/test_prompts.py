@@ -7,6 +7,7 @@ from workloads.describe import describe
 from workloads.errors import WorkloadError
 from workloads.parse import parse_data
 from workloads.request import PromptForm, Selection
+from workloads.sources import prompt_tokens
 from workloads.sources.prompt_tokens import RowCounter
 from workloads.tokenizer.overhead import expected_overhead
 from workloads.workload import session_source
@@ -178,3 +179,19 @@ def test_a_huge_row_is_skipped_even_if_no_context_is_known(write):
     path = write("huge.txt", "Why is the sky blue?\n" + "one two " * 2**20)
     workload = open_workload(parse_data(str(path)), None, None)
     assert (workload.rows, workload.skipped) == (1, {"longer than the context": 1})
+
+
+def test_a_long_conversation_is_counted_by_what_each_turn_adds(write, sent, monkeypatch):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": f" word {n}" * (n % 5 + 1)} for n in range(60)]
+    path = write("long.jsonl", [{"conversations": [{"role": "system", "content": "Be brief."}, *turns]}])
+    rendered = []
+    render = prompt_tokens.chat_template
+    monkeypatch.setattr(
+        prompt_tokens,
+        "chat_template",
+        lambda name: lambda messages: rendered.extend(messages) or render(name)(messages),
+    )
+    by_steps, steps_cost = sent(path), len(rendered)
+    monkeypatch.setattr(prompt_tokens, "WHOLE_TURNS", 100)
+    assert by_steps == sent(path) and by_steps[-1].input_tokens
+    assert steps_cost < 5 * len(turns) < (len(rendered) - steps_cost) / 3
