@@ -123,7 +123,7 @@ def attention(config: ModelConfig, kind: type[CacheFormat] = CacheFormat) -> Non
     cases = {}
     for group in [(8, 0, 1024), (1, 8000, 200), (1, 16384, 8192)]:
         cases[f"prefill {group}"] = partial(attend, batch := upload(make_batch(group)))
-        cases[f"prefill {group} in Triton"] = partial(attend, batch, hopper_prefill=None)
+        cases[f"prefill {group} in Triton"] = partial(attend, batch, hopper_prefills={})
     for group, warps, stages in itertools.product([(256, 1087, 1), (48, 1087, 1)], (2, 4), (2, 3)):
         options = {"num_warps": warps, "num_stages": stages}
         cases[f"decode {group} {options}"] = partial(attend, upload(make_batch(group)), decode_options=options)

@@ -341,7 +341,7 @@ def test_biases_and_windows_go_without_the_megakernel(extra, make_config, make_r
     checked = Checked(config, make_settings(max_running=4, max_batch_tokens=256), 20)
     generate(checked, checked.settings, make_requests([(300, 30), (90, 40)], config.vocab), 20, BLOCK)
     checked.assert_within_rounding()
-    assert (checked.settings.megakernel, checked.settings.eager) == ("off", "windows" in extra)
+    assert (checked.settings.megakernel, checked.settings.eager) == ("off", False)
 
 
 def test_prompt_logprobs_match_those_given_while_generating(make_config, make_requests, generate):

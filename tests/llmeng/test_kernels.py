@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from engines.llmeng.batch import PENDING, Chunk
 from engines.llmeng.config import DeltaNet, Experts
@@ -164,6 +165,33 @@ def test_attention(make_config, both_ops, dtype, heads, kv_heads, dim, spans):
         assert_close(fast.attend(queries, cache, upload(batch, padding))[:tokens], expected, dtype)
 
 
+@pytest.mark.parametrize(
+    ("dim", "window", "kind"),
+    [
+        (32, 20, CacheFormat),
+        (128, 300, CacheFormat),
+        pytest.param(128, 20, Fp8Cache, marks=ON_GPU),
+        pytest.param(256, 300, CacheFormat, marks=ON_GPU),
+    ],
+)
+def test_attention_within_a_window(make_config, both_ops, dim, window, kind):
+    if dim > 128 and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper has the shared memory")
+    dtype, config = torch.bfloat16 if GPU else torch.float32, make_config(heads=2, kv_heads=1, head_dim=dim)
+    fast, reference = (ops.attention for ops in both_ops(replace(config, windows=(window, 0)), dtype, cache=kind))
+    batch = chunks([(0, 1), (window - 1, 1), (window + 63, 1), (900, 1), (0, 140), (window + 127, 130), (700, 2)])
+    cache = fast.format.encode(noise(2, 1, (BLOCKS + 1) * BLOCK, dim, dtype=dtype))
+    tokens = Shape.of(batch).tokens
+    queries = (2 * noise(tokens + 3, 4, dim, dtype=dtype))[:, :2]
+    expected = reference.attend(queries[:tokens].float(), cache.float(), upload(batch), window)
+    for chunk in batch[3:]:  # It must not read what lies well behind the window.
+        for block in chunk.blocks[: max(chunk.start + 1 - window, 0) // 128 * 2]:
+            cache[:, :, block * BLOCK : (block + 1) * BLOCK].view(torch.uint8).fill_(0xFF)
+    for padding in (0, 3):
+        assert_close(fast.attend(queries, cache, upload(batch, padding), window)[:tokens], expected, dtype)
+    assert all(each._kernel for each in [fast.hopper_prefills.get(window)] if each)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_an_fp8_cache_is_written_and_read(make_config, both_ops, dtype):
     config = make_config(heads=4, kv_heads=2, head_dim=64)
@@ -203,6 +231,9 @@ def test_a_shared_prefix_is_read_once(make_config, both_ops, dtype, heads, kv_he
     queries = (2 * noise(tokens + 3, heads + 2 * kv_heads, dim, dtype=dtype))[:, :heads]
     expected = reference.attend(queries[:tokens].float(), cache.float(), upload(batch))
     assert_close(fast.attend(queries, cache, upload(batch, 3, plan))[:tokens], expected, dtype)
+    if dim == 24:  # A layer with a window goes without the shares.
+        expected = reference.attend(queries[:tokens].float(), cache.float(), upload(batch), 100)
+        assert_close(fast.attend(queries, cache, upload(batch, 3, plan), 100)[:tokens], expected, dtype)
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,8 @@ class TritonAttention(Attention):
         self._shared = torch.empty(config.kv_heads, MAX_SHARES * SHARE_QUERIES, config.head_dim, device=device.name)
         self._shared_logs = torch.empty(self._shared.shape[:2], device=device.name)
 
-        self.hopper_prefill = (
-            HopperPrefill(cache_format) if paged and HopperPrefill.suits(cache_format, device) else None
-        )
+        windows = set(config.windows or [0]) if paged and HopperPrefill.suits(cache_format, device) else ()
+        self.hopper_prefills = {window: HopperPrefill(cache_format, window) for window in windows}
         self.prefill_options = PREFILL | (HOPPER_PREFILL if device.hopper and config.head_dim <= 128 else {})
         self.decode_options = FP8_DECODE if cache_format.stored_dtype.itemsize == 1 else DECODE
         self.shared_options = SHARED
@@ -54,13 +53,14 @@ class TritonAttention(Attention):
         )  # fmt: skip
         return qkv.view(tokens, -1, config.head_dim)[:, : config.heads]
 
-    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs, window: int = 0) -> Tensor:
         """`queries` must be what `rotate_and_store` returned: the kernels assume its strides."""
         if not self.paged:
-            return super().attend(queries, cache, inputs)
+            return super().attend(queries, cache, inputs, window)
         config, shape, slots = self.config, inputs.shape, cache.shape[2]
         out = queries.new_empty(shape.tokens, config.heads * config.head_dim)
-        if shape.sharing:
+        sharing, hopper = shape.sharing and not window, self.hopper_prefills.get(window)
+        if sharing:
             attention.shared_prefix[config.kv_heads, MAX_SHARES](
                 self._shared, self._shared_logs, queries, cache, inputs.rows, inputs.shares, inputs.members,
                 inputs.tables, slots, **self._paging, **self.shared_options,
@@ -69,13 +69,13 @@ class TritonAttention(Attention):
             attention.decode[config.kv_heads, shape.pieces](
                 out, queries, cache, inputs.rows, inputs.pieces, inputs.tables,
                 self._partials, self._partial_logs, self._arrivals,
-                inputs.prefixes if shape.sharing else None, self._shared, self._shared_logs, slots, **self._paging,
+                inputs.prefixes if sharing else None, self._shared, self._shared_logs, slots, **self._paging,
                 GROUP_PAD=max(16, next_power_of_2(config.heads // config.kv_heads)), MAX_PARTS=MAX_PARTS,
-                **self.decode_options,
+                WINDOW=window, **self.decode_options,
             )  # fmt: skip
-        if shape.tiles and not (self.hopper_prefill and self.hopper_prefill.attend(out, queries, cache, inputs)):
+        if shape.tiles and not (hopper and hopper.attend(out, queries, cache, inputs)):
             attention.prefill[config.heads, shape.tiles](
                 out, queries, cache, inputs.rows, inputs.tiles, inputs.tables, slots, **self._paging, TILE=TILE,
-                **self.prefill_options,
+                WINDOW=window, **self.prefill_options,
             )  # fmt: skip
         return out

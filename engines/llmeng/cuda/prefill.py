@@ -20,10 +20,10 @@ SHARED_BYTES = 225 * 1024
 class HopperPrefill:
     """It is compiled in the background."""
 
-    def __init__(self, cache_format: CacheFormat) -> None:
+    def __init__(self, cache_format: CacheFormat, window: int) -> None:
         config, bits = cache_format.config, 8 * cache_format.stored_dtype.itemsize
         constants: dict[str, float] = {"HEADS": config.heads, "KV_HEADS": config.kv_heads, "CACHE_BITS": bits}
-        constants |= {"TILE": TILE, "SHARED_BYTES": SHARED_BYTES}
+        constants |= {"TILE": TILE, "WINDOW": window, "SHARED_BYTES": SHARED_BYTES}
         pool = ThreadPoolExecutor(1)
         self._cubin = pool.submit(compile_cubin, Path(__file__).parent / "kernels" / "prefill.cu", constants)
         pool.shutdown(wait=False)

@@ -28,7 +28,8 @@ class KiviAttention(Attention):
         self.fresh = qkv.new_empty(2, self.config.kv_heads, (len(qkv) + 15) & ~15, self.config.head_dim)
         return super().rotate_and_store(qkv, qk_norm, rotary, self.fresh, self._in_order[1])
 
-    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs, window: int = 0) -> Tensor:
+        assert not window
         assert self._in_order is not None
         step, (windows, pages) = self._step(self._in_order[1]), self.format.split(cache)
         out = queries.new_zeros(queries.shape)

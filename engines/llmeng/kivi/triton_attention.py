@@ -15,7 +15,8 @@ PACKERS = 16  # programs that share a prefill chunk's blocks
 
 
 class TritonKiviAttention(KiviAttention, TritonAttention):
-    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs, window: int = 0) -> Tensor:
+        assert not window
         if not self.paged:
             return super().attend(queries, cache, inputs)
         heads, kv_heads, dim, shape = self.config.heads, self.config.kv_heads, self.config.head_dim, inputs.shape

@@ -78,12 +78,6 @@ def _has_paged_attention(settings: Settings, config: ModelConfig) -> bool:
     """Without tensor cores the attention kernels take minutes to compile, and larger heads overflow shared memory."""
     generation, _ = torch.cuda.get_device_capability()
     suitable = settings.dtype != "float32" and generation >= 8 and config.head_dim <= (256 if generation == 9 else 128)
-    if any(config.windows):  # The kernels have none.
-        remedy = f"--max-context {min(filter(None, config.windows))} or less"
-        if settings.attention == "triton":
-            raise StartError(f"--attention triton has no sliding window; use sdpa, or {remedy}")
-        print(f"llmeng: a sliding window needs SDPA, which is slow; {remedy} avoids it", file=sys.stderr)
-        return False
     if settings.attention == "triton" and not suitable:
         raise StartError(
             "--attention triton needs a 16-bit dtype, Ampere or newer, and heads of at most 128 (on Hopper, 256); "

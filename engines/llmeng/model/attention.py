@@ -50,12 +50,11 @@ class Attention:
         _as_copyable(cache).flatten(0, 1).index_copy_(1, step.slots, _as_copyable(stored))
         return qkv[:, :heads]
 
-    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
-        """Causal attention of each chunk over its sequence's cache: [tokens, heads * dim]."""
-        return self.attend_within(0, queries, cache, inputs)
+    def attend(self, queries: Tensor, cache: Tensor, inputs: Inputs, window: int = 0) -> Tensor:
+        """Causal attention of each chunk over its sequence's cache: [tokens, heads * dim].
 
-    def attend_within(self, window: int, queries: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
-        """The same, but unless `window` is 0, a query sees only so many tokens, its own included."""
+        Unless `window` is 0, a query sees only so many tokens, its own included.
+        """
         _, heads, dim = queries.shape
         kv_heads = self.config.kv_heads
         blocks = _as_copyable(cache).view(2 * kv_heads, -1, self.format.block_size * dim)

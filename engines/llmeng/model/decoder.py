@@ -27,10 +27,7 @@ def final_states(ops: TorchOps, weights: Weights, cache: Cache, inputs: Inputs, 
         if layer.qkv_bias is not None:
             qkv += layer.qkv_bias
         queries = attention.rotate_and_store(qkv, layer.qk_norm, weights.rotary, kv, inputs)
-        if layer.window:
-            attended = attention.attend_within(layer.window, queries, kv, inputs)
-        else:
-            attended = attention.attend(queries, kv, inputs)
+        attended = attention.attend(queries, kv, inputs, layer.window)
         if layer.gate is not None:
             attended *= products.linear(x, layer.gate, layer.attention_norm).sigmoid_()
         if layer is weights.layers[-1] and inputs.shape.tiles and not every_token:  # The others affect nothing now.

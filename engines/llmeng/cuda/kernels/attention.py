@@ -17,9 +17,12 @@ MAX_SPLITS = tl.constexpr(sharing.MAX_SPLITS)
 @triton.jit
 def _attend_blocks(
     total, weight, peak, queries, keys, values, table, begin, end, length, visible,
-    DIM: tl.constexpr, DIM_PAD: tl.constexpr, BLOCK: tl.constexpr, MASKED: tl.constexpr,
+    DIM: tl.constexpr, DIM_PAD: tl.constexpr, BLOCK: tl.constexpr, MASKED: tl.constexpr, WINDOW: tl.constexpr = 0,
 ):  # fmt: skip
-    """Fold in blocks `begin` to `end`. With MASKED, query i sees only the positions below visible[i] <= length."""
+    """Fold in blocks `begin` to `end`.
+
+    With MASKED, query i sees only the positions below visible[i] <= length, and with WINDOW only so many of them.
+    """
     SCALE: tl.constexpr = DIM**-0.5 * 1.4426950408889634
     if keys.dtype.element_ty.is_fp8():  # The GPU widens e4m3 only to float16.
         queries = queries.to(tl.float16)
@@ -38,6 +41,8 @@ def _attend_blocks(
         scores = tl.dot(queries, block.T, input_precision="ieee")
         if MASKED:
             scores = tl.where(positions[None, :] < visible[:, None], scores, -float("inf"))
+        if WINDOW > 0:
+            scores = tl.where(positions[None, :] >= visible[:, None] - WINDOW, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         shares = tl.exp2(scores * SCALE - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
@@ -52,7 +57,7 @@ def _attend_blocks(
 def prefill(
     out, qkv, cache, rows, tiles, tables, cache_slots,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIM_PAD: tl.constexpr, BLOCK: tl.constexpr,
-    TILE: tl.constexpr, EARLY: tl.constexpr,
+    TILE: tl.constexpr, WINDOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One head of one tile of a chunk's queries."""
     head, tile = tl.program_id(0), tiles + tl.program_id(1) * 3
@@ -77,12 +82,20 @@ def prefill(
     peak = tl.full((TILE,), -float("inf"), tl.float32)
     length, clear = position + count, position // BLOCK
     visible = tl.minimum(position + within + 1, length)
+    begin = 0  # of the blocks that every query sees whole
+    if WINDOW > 0:
+        peak = tl.full((TILE,), -1e30, tl.float32)  # finite, as a query may see nothing of the first blocks
+        begin = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), BLOCK), clear)
+        total, weight, peak = _attend_blocks(
+            total, weight, peak, queries, keys, values, table, tl.maximum(position + 1 - WINDOW, 0) // BLOCK, begin,
+            length, visible, DIM, DIM_PAD, BLOCK, True, WINDOW,
+        )  # fmt: skip
     total, weight, peak = _attend_blocks(
-        total, weight, peak, queries, keys, values, table, 0, clear, length, visible, DIM, DIM_PAD, BLOCK, False
+        total, weight, peak, queries, keys, values, table, begin, clear, length, visible, DIM, DIM_PAD, BLOCK, False
     )
     total, weight, peak = _attend_blocks(
         total, weight, peak, queries, keys, values, table, clear, tl.cdiv(length, BLOCK), length, visible,
-        DIM, DIM_PAD, BLOCK, True,
+        DIM, DIM_PAD, BLOCK, True, WINDOW,
     )  # fmt: skip
     tl.store(out + (index * HEADS + head) * DIM + columns, total * (1 / weight)[:, None], inside)
 
@@ -136,11 +149,12 @@ def _add_shares(total, weight, peak, results, logs, place, splits, present, DIM:
 def decode(
     out, qkv, cache, rows, pieces, tables, partials, partial_logs, arrivals, prefixes, shared, shared_logs, cache_slots,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIM_PAD: tl.constexpr, BLOCK: tl.constexpr,
-    GROUP_PAD: tl.constexpr, MAX_PARTS: tl.constexpr, EARLY: tl.constexpr,
+    GROUP_PAD: tl.constexpr, MAX_PARTS: tl.constexpr, WINDOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The heads that share one key, over one piece of a context. The last piece to finish merges them all.
 
     With `prefixes`, the pieces cover only the blocks after a row's shared ones, and the first adds the shares' results.
+    With WINDOW, which excludes `prefixes`, they cover only the blocks that it reaches.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, piece = tl.program_id(0), tl.program_id(1)
@@ -148,6 +162,10 @@ def decode(
     length = tl.load(rows + index * FIELDS + LENGTH)
     table = tables + tl.load(rows + index * FIELDS + TABLE)
     skipped = 0 if prefixes is None else tl.load(prefixes + index * 3)
+    if WINDOW > 0:
+        skipped = tl.maximum(length - WINDOW, 0) // BLOCK
+        parts = tl.minimum(parts, tl.cdiv(length, BLOCK) - skipped)  # No piece may be empty.
+        parts = tl.where(part < parts, parts, 0)
     wait_for_input(EARLY, THEN_NEXT=False)
     if parts == 0:
         return
@@ -163,7 +181,7 @@ def decode(
         tl.zeros((GROUP_PAD, DIM_PAD), tl.float32), tl.zeros((GROUP_PAD,), tl.float32),
         tl.full((GROUP_PAD,), -float("inf"), tl.float32), queries, keys, values, table,
         skipped + part * blocks // parts, skipped + (part + 1) * blocks // parts,
-        length, tl.full((GROUP_PAD,), length, tl.int32), DIM, DIM_PAD, BLOCK, True,
+        length, tl.full((GROUP_PAD,), length, tl.int32), DIM, DIM_PAD, BLOCK, True, WINDOW,
     )  # fmt: skip
     if prefixes is not None:  # noqa: SIM102 (Triton decides this one as it compiles)
         if skipped > 0 and part == 0:

@@ -4,6 +4,8 @@
 // warpgroup copies queries, keys and values into shared memory, widening e4m3 on the way. Two worker warpgroups have 64
 // queries each. As in FlashAttention-3 (Shah et al., 2024), a worker takes the softmax of one span of keys while the
 // tensor cores weigh the values of the span before.
+//
+// Unless WINDOW is 0, a query sees only so many keys, its own included.
 
 #include "common.cuh"
 
@@ -60,6 +62,7 @@ struct Task {
     position = row[FIELD_LENGTH] - 1 - (row[FIELD_LAST] - first);
   }
   inline int length() const { return position + count; }
+  inline int begin() const { return WINDOW ? max(position + 1 - WINDOW, 0) / SPAN * SPAN : 0; }  // of its first span
 };
 
 // Thread t has cell t % 16 of lines t / 16, t / 16 + 8 and so on. Lines past the end, which may be NaN, become 0.
@@ -136,9 +139,10 @@ struct Loader {
   inline void run(const Task& task, long long deadline) {
     auto own = reinterpret_cast<const char*>(qkv + (long long)(task.first + line) * QKV + task.head * DIM + cell * 8);
     uint2 key_codes[16], value_codes[16];
-    if (CACHE_BITS == 8) fetch(key_codes, cached(task, false, 0)), fetch(value_codes, cached(task, true, 0));
+    int begin = task.begin();
+    if (CACHE_BITS == 8) fetch(key_codes, cached(task, false, begin)), fetch(value_codes, cached(task, true, begin));
     copy<2 * QKV>(queries, {{own, own + 64 * 2 * QKV}, task.count - line}, deadline);
-    ROLLED for (int start = 0; start < task.length(); start += SPAN) {
+    ROLLED for (int start = begin; start < task.length(); start += SPAN) {
       if (CACHE_BITS == 16 && start + SPAN <= task.length()) {
         copy_span(keys, task, false, start, deadline), copy_span(values, task, true, start, deadline);
         continue;
@@ -213,6 +217,11 @@ struct Worker {
       UNROLL for (int i = 0; i < 64; i++)
         if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last) scores[i] = minus_infinity();
     }
+    if (WINDOW && start + WINDOW < task.position + warp * 16 + 16) {
+      int behind = task.position + warp * 16 + lane / 4 - start - lane % 4 * 2 - WINDOW;
+      UNROLL for (int i = 0; i < 64; i++)
+        if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 <= behind) scores[i] = minus_infinity();
+    }
     UNROLL for (int row = 0; row < 2; row++) {
       float peak = peaks[row];
       UNROLL for (int i = 2 * row; i < 64; i += 4) peak = fmaxf(peak, fmaxf(scores[i], scores[i + 1]));
@@ -250,15 +259,16 @@ struct Worker {
     auto keep_shares = [&] {
       UNROLL for (int i = 0; i < 32; i++) shares[i] = narrow(scores[2 * i], scores[2 * i + 1]);
     };
-    UNROLL for (int row = 0; row < 2; row++) peaks[row] = minus_infinity(), weights[row] = 0;
+    // With a window, a query may see nothing of the first span, and its peak must still be finite.
+    UNROLL for (int row = 0; row < 2; row++) peaks[row] = WINDOW ? -1e30f : minus_infinity(), weights[row] = 0;
     u32 own = queries.await_filled(deadline) + warp / 4 * 64 * 128, first_keys = keys.await_filled(deadline);
     fence_for_tensor_cores();
     start_scores(scores, own, first_keys);
     await_sums<0>(scores);
     keys.release();
-    soften(scores, task, 0);
+    soften(scores, task, task.begin());
     keep_shares();
-    ROLLED for (int start = SPAN; start < task.length(); start += SPAN) {
+    ROLLED for (int start = task.begin() + SPAN; start < task.length(); start += SPAN) {
       u32 earlier_values = values.await_filled(deadline), next_keys = keys.await_filled(deadline);
       fence_for_tensor_cores();
       start_scores(scores, own, next_keys);
