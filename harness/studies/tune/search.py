@@ -1,8 +1,9 @@
 """Chooses the next setting to try, and at the end the best one. It sees only indices and scores.
 
 A dozen noisy starts cannot cover a grid, so every start must inform every axis. The model is a Gaussian process over
-the axes' effects and their interactions. So few results cannot settle how much each axis matters, nor how noisy a start
-is: the model is averaged over many guesses at those, each weighted by how well it explains the results.
+the axes' effects and their interactions. So few results cannot settle how much each axis matters, how noisy a start is,
+or how good the makers' advice is: the model is averaged over many guesses at those, each weighted by how well it
+explains the results.
 """
 
 import functools
@@ -23,6 +24,7 @@ MOST_CANDIDATES = 1024
 # Scores are logarithms, so these are shares. Each is the median of a wide prior.
 USUAL_EFFECT = 0.07
 USUAL_NOISE = 0.045
+TRUST = (1.0, 2.0)  # mean and deviation of what an axis's length away from the advice costs, in that axis's effects
 BOLDNESS = 0.6  # the share of its uncertainty that counts for a setting: few starts are left to follow up a long shot
 DEEPEST_LOSS = 0.35  # how much further behind a setting is matters little, and would swamp the small effects
 
@@ -44,6 +46,15 @@ class Result(NamedTuple):
     point: Point
     score: float | None  # the log of its figure, signed so that more is better; None without a figure
     may_win: bool
+
+
+class Guesses(NamedTuple):
+    """The priors that the model is averaged over. Each array has a row for each guess."""
+
+    noise: Floats
+    variance: Floats
+    factors: list[Floats]  # for each axis, a matrix over its values; with `variance`, their product is the covariance
+    means: list[Floats]  # for each axis, what each value adds to the expected score
 
 
 def next_point(grid: Grid, results: Sequence[Result], seed: int) -> Point | None:
@@ -91,10 +102,10 @@ def _posterior(grid: Grid, results: Sequence[Result], points: Sequence[Point]) -
     known = np.array([each.point for each in results if each.score is not None], dtype=np.int64)
     scores = np.array([each.score for each in results if each.score is not None])
     scores = -DEEPEST_LOSS * np.arcsinh((scores.max() - scores) / DEEPEST_LOSS)
-    scores -= scores.mean()
 
-    noise, variance, factors = _guesses(grid.ranks)
+    noise, variance, factors, means = _guesses(grid)
     every = np.concatenate([known, np.array(points, dtype=np.int64)])
+    expected = np.sum([mean[:, every[:, axis]] for axis, mean in enumerate(means)], axis=0)
     shared, own = variance[:, None, None], variance[:, None]
     for axis, factor in enumerate(factors):
         shared = shared * factor[:, known[:, axis]].take(every[:, axis], axis=2)
@@ -103,32 +114,40 @@ def _posterior(grid: Grid, results: Sequence[Result], points: Sequence[Point]) -
     count = len(known)
     root = np.linalg.cholesky(shared[:, :, :count] + noise[:, None, None] ** 2 * np.eye(count))
     whiten = np.linalg.inv(root)
-    residuals, across = whiten @ scores, whiten @ shared[:, :, count:]
+    surprises = scores - expected[:, :count]
+    surprises -= surprises.mean(axis=1, keepdims=True)
+    residuals, across = (whiten @ surprises[:, :, None])[:, :, 0], whiten @ shared[:, :, count:]
     fit = -(residuals**2).sum(axis=1) / 2 - np.log(np.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
     weights = np.exp(fit - fit.max())
     variances = np.maximum(own[:, count:] - (across**2).sum(axis=1), 1e-12)
-    return weights / weights.sum(), (residuals[:, None] @ across)[:, 0], np.sqrt(variances)
+    return weights / weights.sum(), expected[:, count:] + (residuals[:, None] @ across)[:, 0], np.sqrt(variances)
 
 
 @functools.lru_cache(maxsize=4)
-def _guesses(axes: tuple[tuple[float | None, ...], ...]) -> tuple[Floats, Floats, list[Floats]]:
-    """For each guess: the noise of a start, and the scores' covariance as a constant times a factor for each axis."""
+def _guesses(grid: Grid) -> Guesses:
     random = np.random.default_rng(0)
     noise = USUAL_NOISE * random.lognormal(0, 0.4, GUESSES)
     scale = random.lognormal(math.log(0.6), 0.6, (GUESSES, 1, 1))  # the larger, the less the axes interact
-    factors = []
-    for ranks in axes:
-        likeness = _likeness(ranks, reach=random.uniform(0.3, 1.0, (GUESSES, 1, 1)))
+    factors, losses = [], []
+    for ranks, advised in zip(grid.ranks, grid.advice or grid.defaults, strict=True):
+        likeness = _likeness(ranks, reach=random.uniform(0.25, 0.85, (GUESSES, 1, 1)))
         effect = USUAL_EFFECT * random.lognormal(0, 0.8, (GUESSES, 1, 1))
         factors.append(1 + (effect / scale) ** 2 * _centred(likeness))
-    return noise, scale.ravel() ** 2, factors
+        away = np.nan_to_num(_distances(ranks)[advised], nan=0.5) * (np.arange(len(ranks)) != advised)
+        losses.append(effect[:, 0] * (away - away.mean()))
+    trust = random.normal(*TRUST, (GUESSES, 1))
+    return Guesses(noise, scale.ravel() ** 2, factors, [-trust * loss for loss in losses])
+
+
+def _distances(ranks: Sequence[float | None]) -> Floats:
+    """Between each two values of an axis, as a share of its length. NaN for a value that has no place in its order."""
+    places = np.array(ranks, dtype=np.float64)
+    return np.abs(places[:, None] - places) / max(len(ranks) - 1, 1)
 
 
 def _likeness(ranks: Sequence[float | None], reach: Floats) -> Floats:
     """How alike each two values of an axis are expected to do. `reach` is a share of the axis's length."""
-    places = np.array(ranks, dtype=np.float64)
-    apart = np.abs(places[:, None] - places) / max(len(ranks) - 1, 1)
-    likeness = np.nan_to_num(np.exp(-((apart / reach) ** 2) / 2))
+    likeness = np.nan_to_num(np.exp(-((_distances(ranks) / reach) ** 2) / 2))
     return np.where(np.eye(len(ranks), dtype=bool), 1.0, 0.9 * likeness)
 
 

@@ -54,3 +54,9 @@ def test_a_lucky_start_among_poor_neighbours_does_not_win():
 def test_a_huge_grid_is_sampled():
     grid = Grid((tuple(range(64)),) * 16)
     assert grid.size > 10**28 and len(search(grid, lambda point: math.log1p(point[0]), budget=3)) == 3
+
+
+def test_the_advice_wins_a_tie_but_not_against_a_plainly_better_start():
+    grid = Grid(((1, 0, 2, 3), (None, None)), advice=(3, 1))
+    assert best_point(grid, [Result((0, 0), 0.0, True), Result((3, 1), 0.0, True)]) == (3, 1)
+    assert best_point(grid, [Result((0, 0), 0.0, True), Result((3, 1), -0.1, True)]) == (0, 0)
