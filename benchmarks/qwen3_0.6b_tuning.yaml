@@ -10,3 +10,4 @@ data: in_out_1024_128
 rate_type: throughput
 requests: 256
 budget: 4
+repeats: 2
