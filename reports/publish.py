@@ -12,6 +12,7 @@ import msgspec
 from reports.analysis.cells import analyse
 from reports.analysis.merge import merge
 from reports.analysis.quality import with_scores
+from reports.analysis.ranking.standings import check_baseline, standings
 from reports.loading import Source, is_merged, open_source, refuse_overwrite
 from reports.regression.nightly.nights import read_history
 from reports.results import Mask, Results, unmasked
@@ -57,10 +58,14 @@ def publish_scores(out: Path, mask: Mask = unmasked) -> Results:
     return results
 
 
-def report(paths: list[Path], out: Path, mask: Mask = unmasked) -> Results:
+def report(paths: list[Path], out: Path, mask: Mask = unmasked, baseline: str | None = None) -> Results:
     """Rebuilds the report in `out` from its latest run, or writes one that merges `paths`."""
     sources = [open_source(path, rebuild=True) for path in paths or [out]]
     results = mask(merge([source.results for source in sources]))
+    if baseline is not None:
+        check_baseline(baseline, results)
+        results.run = msgspec.structs.replace(results.run, baseline=baseline)
+    results.standings = standings(results)
     _make_record_paths_relative(results, out)
     if is_merged(results) and (runs := run_folder.list_runs(out / "runs")):
         results.merged_after = runs[-1].id
@@ -70,7 +75,7 @@ def report(paths: list[Path], out: Path, mask: Mask = unmasked) -> Results:
     for target in (top, out / "results.html"):
         refuse_overwrite(target, inputs)
     with _folder_lock(out):
-        if not in_place:
+        if not in_place or baseline is not None:
             _write_json(out, results)
         _write_page(out, results, mask)
     return results

@@ -221,12 +221,48 @@ class Tuning(Struct, kw_only=True):
     run_id: str = ""
 
 
+Certainty = Literal["clear", "too close to call", "too few requests", "one repeat", "single start"]
+
+
+class StandingRow(Struct, frozen=True, kw_only=True):
+    """One engine against the baseline. Above 1 is better, for latency too."""
+
+    label: str
+    engine: str
+    gpus: int | None
+    precision: str | None  # set only where the rows differ in it
+    ratio: float  # the geometric mean of `ratios`
+    low: float | None  # a 95% interval across fresh servers; None without two of them on each side
+    high: float | None
+    worst: float
+    best: float
+    wins: int  # the workloads on which it had the best figure of all rows, however narrowly
+    too_close: bool  # between it and the first row, it is too close to call
+    ratios: list[float]  # in the order of the standing's `data`
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    """Engines ranked over all the workloads that they share, for one model on one kind of hardware."""
+
+    model: str
+    metric: Literal["throughput", "latency"]
+    hardware: str
+    per_gpu: bool
+    baseline: str
+    workloads: int
+    data: list[str]  # their names
+    rows: list[StandingRow]  # best first
+    verdict: Certainty  # of the first row's lead over all the others
+    caveats: list[str]
+
+
 class Results(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     run: Run
     complete: bool = True  # False: the run was cut short or has lost a trial, and can be resumed
     missing: list[str] = []  # trials that the run made, and that are gone
     left_out: dict[str, str] = {}  # files among the records that the run did not make, each with the reason
+    standings: list[Standing] = []
     cells: list[CellResult] = []
     failures: list[Failure] = []
     capacity: list[Capacity] = []

@@ -17,6 +17,10 @@ def main(
     with_records: Annotated[
         bool, typer.Option("--with-records", help="Copy the raw records into --out, so that it stands alone.")
     ] = False,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="LABEL", help="The standings' baseline. Default: the run's."),
+    ] = None,
 ) -> None:
     """Rebuild results.json and results.html, or merge several runs into them."""
     from harness.plan.remask_stored import masked, masking
@@ -27,4 +31,4 @@ def main(
     sources = [find_input(path, out) for path in paths or []] or [out]
     if with_records:
         sources = carry_records(sources, out, masking)
-    print_summary(report(sources, out, masked), out)
+    print_summary(report(sources, out, masked, baseline), out)

@@ -22,6 +22,7 @@ from harness.plan.run_record import new_run, recorded_suite
 from harness.plan.servers import query_running
 from harness.suite.loads import Step, expand_steps, load_specs
 from harness.suite.spec import MAX_CELLS, MAX_TRIALS, Suite
+from reports.analysis.ranking.standings import unknown_baseline
 from reports.metrics.slo import parse_slo
 from reports.store.records import Run
 
@@ -45,6 +46,8 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
     fast = any(each.engine.device == "cuda" or not launcher_for(each.engine).managed for each in candidates)
     steps = expand_steps(asked, fast)
     check_grid(asked, candidates, steps)
+    if asked.baseline not in (None, *(labels := [each.engine.label for each in candidates])):
+        raise unknown_baseline(str(asked.baseline), labels)
 
     seed = secrets.randbelow(10**9) if asked.seed is None else asked.seed
     suite = structs.replace(backend.resolved_suite(), data=data, seed=seed, repeats=asked.repeats or (3 if fast else 1))

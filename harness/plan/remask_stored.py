@@ -14,7 +14,7 @@ from reports.store.identity import cell_id
 from reports.store.records import Evaluation, Trial
 from reports.store.suite import RecordedSuite
 
-_FREE_TEXT = ("message", "log_tail", "note", "reason", "remedy", "details", "effective_settings", "missing")
+_FREE_TEXT = ("message", "log_tail", "note", "reason", "remedy", "details", "effective_settings", "missing", "caveats")
 
 
 def masked_suite(suite: RecordedSuite) -> RecordedSuite:

@@ -38,6 +38,8 @@ def continued_plan(suite: Suite, command: str, folder: Path, *, dry_run: bool = 
         log.warning(
             "Run %s keeps the tag that it began with (%s), and not %s.", stored.id, stored.tag or "none", suite.tag
         )
+    if suite.baseline not in (None, stored.baseline):
+        log.warning("Run %s keeps the baseline that it began with. `harness report --baseline` changes it.", stored.id)
     seen = {trial.cell.label: trial for trial in map(read_header, run_folder.trial_paths(folder))}
     jobs = []
     for job in plan.jobs:

@@ -23,6 +23,7 @@ from reports.store.suite import RecordedEngine, RecordedLoad, RecordedSuite
 # These are stored as they expanded, under `engines` and `loads`, or make no difference to any result.
 _NOT_AS_GIVEN = {*LoadSpec.__struct_fields__, "name", "tag", "engines", "models", "settings", "loads", "parallel"}
 _NOT_AS_GIVEN |= {"budget", "space", "objective"}  # a tuning stores these with its study
+_NOT_AS_GIVEN |= {"baseline"}  # stored with the run, and no part of what is measured
 
 
 def new_run(suite: Suite, command: str, skipped: list[Skipped], asked: RecordedSuite) -> Run:
@@ -35,6 +36,7 @@ def new_run(suite: Suite, command: str, skipped: list[Skipped], asked: RecordedS
         machine=this_machine(),
         name=suite.name,
         tag=suite.tag,
+        baseline=suite.baseline,
         slo=suite.slo,
         price_per_hour=suite.price_per_hour,
         max_failed_share=suite.max_failed_share,

@@ -66,7 +66,7 @@ class Study:
         if run_folder.is_complete(self.folder):
             return
         plan, first = self._plan(suite, self.folder), self.record.run
-        run = structs.replace(plan.run, id=first.id, tag=first.tag, skipped=first.skipped)
+        run = structs.replace(plan.run, id=first.id, tag=first.tag, baseline=first.baseline, skipped=first.skipped)
         self._run(replace(plan, run=run, jobs=[structs.replace(job, run=run) for job in plan.jobs]), self.folder)
 
     def _unfinished(self) -> Iterator[Path]:

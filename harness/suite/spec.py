@@ -143,6 +143,9 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
         None
     )
     tag: Annotated[str | None, Flag(RESULTS, "NAME", "A name by which other commands find this run.")] = None
+    baseline: Annotated[
+        Name | None, Flag(RESULTS, "LABEL", "The engine that the standings compare with. Default: the first.")
+    ] = None
     max_failed_share: Annotated[float, Meta(ge=0, lt=1)] = 0.01
     # These three are for `harness tune`. `harness run` measures such a suite at its defaults.
     budget: Annotated[int, Meta(ge=1, le=MAX_BUDGET)] | None = None

@@ -13,6 +13,7 @@ from reports.analysis.capacity import capacities, with_unranked_reasons
 from reports.analysis.comparability import flag_unequal_work
 from reports.analysis.completeness import missing_trials
 from reports.analysis.quality import with_scores
+from reports.analysis.ranking.standings import standings
 from reports.analysis.reproduce import reproduce
 from reports.analysis.tuning import tunings
 from reports.checks.claims import check_models
@@ -79,6 +80,7 @@ def analyse(folder: Path) -> Results:
         capacity=with_unranked_reasons(capacities(ordered, run.slo or ""), ordered),
         agreement=agreements,
     )
+    results.standings = standings(results)
     results.tuning = tunings(folder, results, judge)
     return with_scores(results, folder.resolve().parent)
 

@@ -9,8 +9,12 @@ from reports.store.records import Finding
 SAMPLES_BEYOND_PERCENTILE = 5
 
 
+def requests_needed(percentile: int) -> int:
+    return SAMPLES_BEYOND_PERCENTILE * 100 // (100 - percentile)
+
+
 def few_samples(pooled: Metrics) -> Iterator[Finding]:
-    needed = {rank: SAMPLES_BEYOND_PERCENTILE * 100 // (100 - rank) for rank in (50, 90, 95, 99)}
+    needed = {rank: requests_needed(rank) for rank in (50, 90, 95, 99)}
     count = pooled.ttft_ms.n
     if count and (short := [rank for rank, least in needed.items() if count < least]):
         yield findings.FEW_SAMPLES.finding(

@@ -1,6 +1,6 @@
 """Results as Markdown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from reports.analysis.comparability import unranked_reasons
 from reports.analysis.ranking.leads import leaders
@@ -8,7 +8,7 @@ from reports.findings import kind_of
 from reports.grouping import group_by
 from reports.results import CellResult, Results
 from reports.store.cell_names import describe_cell, describe_load
-from reports.text import score_tables, tuning
+from reports.text import answer, score_tables, tuning
 from reports.text.columns import Column, columns
 from reports.text.conclusions import (
     describe_acceptance,
@@ -16,21 +16,21 @@ from reports.text.conclusions import (
     describe_files,
     describe_leaders,
     describe_verdict,
+    recurring_warnings,
 )
-from reports.text.formatting import escape_markdown, markdown_table, number
+from reports.text.formatting import escape_markdown, markdown_table, number, printable
 
 _COLUMNS = columns("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50", "e2e_ms.p50")
 MARKDOWN_OPENING = r"# .*, run \S.*\n(\n## (Leaders: |Quality: |Tuning of |Notes\n|.*\n\n\| engine \| load \|)|\Z)"
 
 
 def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
-    def bullets(lines: list[str]) -> str:
-        return "\n".join(f"- {escape_markdown(line)}" for line in lines)
-
     parts = [f"# {escape_markdown(results.run.name or 'Results')}, run {escape_markdown(results.run.id)}"]
-    for standing in leaders(results.cells):
-        parts += [f"## Leaders: {escape_markdown(f'{standing.model}, {standing.data}, {standing.hardware}')}"]
-        parts += [bullets(describe_leaders(standing))]
+    by_workload = leaders(results.cells)
+    for workload in by_workload:
+        if lines := describe_leaders(workload):
+            parts += [f"## Leaders: {escape_markdown(f'{workload.model}, {workload.data}, {workload.hardware}')}"]
+            parts += [_bullets(lines)]
     for heading, cells in group_by(results.cells, lambda cell: f"{cell.model}, {cell.data}, {cell.hardware}").items():
         rows = (
             [
@@ -47,7 +47,7 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
         ]
     for each in results.tuning:
         tried = ([*tuning.tried_row(one, each.objective), one.note] for one in each.tried)
-        parts += [f"## {escape_markdown(tuning.describe_search(each))}", bullets(tuning.conclusions(each))]
+        parts += [f"## {escape_markdown(tuning.describe_search(each))}", _bullets(tuning.conclusions(each))]
         parts += [markdown_table([*tuning.TRIED_HEADER, "note"], tried)]
     for scores in score_tables.tables(results.scores):
         parts += [f"## Quality: {escape_markdown(scores.title)}", escape_markdown(scores.subtitle)]
@@ -62,13 +62,31 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
     notes += score_tables.notes(results)
     notes += [f"Failed: {failure.label}: {failure.message}" for failure in results.failures]
     notes += [f"Skipped: {skipped.engine}: {skipped.reason}" for skipped in results.run.skipped]
-    notes += [
-        f"{finding.code} ({describe_cell(cell)}): {finding.message}"
-        for cell in results.cells
-        for finding in (*cell.problems, *cell.warnings)
-        if kind_of(finding).ranked != "never"
-    ]
-    yield "results.md", "\n\n".join([*parts, *(["## Notes", bullets(notes)] if notes else [])]).encode() + b"\n"
+    problems = ((describe_cell(cell), problem) for cell in results.cells for problem in cell.problems)
+    notes += [f"{f.code} ({where}): {f.message}" for where, f in (*problems, *recurring_warnings(results.cells))]
+    parts += ["## Notes", _bullets(notes)] if notes else []
+    yield "results.md", "\n\n".join([*parts, *_answer(answer.answer(results, by_workload))]).encode() + b"\n"
+
+
+def _answer(found: answer.Answer) -> Iterator[str]:
+    if found.parts:
+        yield "## Answer"
+    for standing in (each for part in found.parts for each in (*part.standings, *part.further)):
+        yield escape_markdown(f"{standing.model}, {standing.hardware}. {answer.describe_standing(standing)}")
+        yield markdown_table(answer.HEADER, answer.table_rows(standing))
+    if found.caveats:
+        yield _bullets(map(answer.describe_caveat, found.caveats))
+    for part in found.parts:
+        yield f"**{escape_markdown(answer.placed_sentence(part, found))}**"
+        yield from map(escape_markdown, part.meaning)
+    for step in found.next_steps:
+        yield escape_markdown(f"Next: {step.purpose}{':' if step.command else '.'}")
+        if step.command:
+            yield f"    {printable(step.command)}"  # nothing ends an indented block
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {escape_markdown(line)}" for line in lines)
 
 
 def _bars_to_ranking(cell: CellResult) -> list[str]:

@@ -20,5 +20,13 @@ def quantization_settings(settings: Mapping[str, Any]) -> list[str]:
     return [*found, f"gguf={gguf}"] if _QUANTIZED_GGUF.search(gguf) else found
 
 
+def float_bits(dtype: object) -> int | None:
+    """The width of a dtype such as "bfloat16" or "half". None for "auto", and for anything else that does not say."""
+    name = str(dtype).lower().removeprefix("torch.")
+    if re.fullmatch(r"half|b?(f|fp|float)16", name):
+        return 16
+    return 32 if re.fullmatch(r"float|(f|fp|float)32", name) else None
+
+
 def speculates(settings: Mapping[str, Any]) -> bool:
     return settings.get("speculative") not in (None, "none")

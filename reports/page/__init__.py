@@ -15,15 +15,15 @@ from reports.analysis.capacity import is_broken, is_overloaded_probe
 from reports.analysis.comparability import shows_throughput, unranked_reasons
 from reports.analysis.ranking import leads
 from reports.grouping import group_by
-from reports.page import answer, captions, styles, tables, trends
+from reports.page import captions, standings, styles, tables, trends, workloads
 from reports.page.charts import chart_data
 from reports.regression.nightly.nights import Night
 from reports.results import Results, value_of
 from reports.store.cell_names import describe_load
-from reports.text import conclusions, score_tables, tuning
+from reports.text import answer, conclusions, score_tables, tuning
 from reports.text.formatting import counted, number
 
-SCRIPTS = ("controls", "charts", "tradeoff", "grid", "cell", "table", "history", "main")
+SCRIPTS = ("controls", "commands", "charts", "tradeoff", "grid", "cell", "table", "history", "main")
 
 
 def render(results: Results, records: Mapping[str, Path] = {}, history: Sequence[Night] = ()) -> str:
@@ -33,6 +33,7 @@ def render(results: Results, records: Mapping[str, Path] = {}, history: Sequence
     palette = styles.assign([*results.cells, *(cell for night in shown for cell in night.results.cells)])
     data = chart_data(results, cells, palette, records, shown)
     has_charts = data["panels"] or data["history"] or any(cell["detail"] for cell in data["cells"])
+    by_workload = workloads.workloads(cells)
     environment = _environment()
     environment.globals["styles"] = palette
     return environment.get_template("page.html").render(
@@ -40,9 +41,10 @@ def render(results: Results, records: Mapping[str, Path] = {}, history: Sequence
         context=tables.context(cells),
         cells=cells,
         data=data,
-        answers=answer.answers(cells, results.capacity),
+        answer=answer.answer(results, [each.leaders for each in by_workload if each.leaders]),
+        by_workload=by_workload,
         finding_kinds=findings.KINDS.values(),
-        warnings=answer.warnings(cells),
+        warnings=workloads.warnings(cells),
         unranked_reasons=unranked_reasons(cells),
         overloads=[cell for cell in cells if is_overloaded_probe(cell)],
         invalid=[cell for cell in cells if is_broken(cell)],
@@ -72,6 +74,8 @@ def _environment() -> jinja2.Environment:
         value_of=value_of,
         shows_throughput=shows_throughput,
         tables=tables,
+        wording=answer,
+        scale=standings.scale,
         conclusions=conclusions,
         tuning=tuning,
         captions=captions,

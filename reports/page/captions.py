@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from reports import findings
-from reports.analysis.capacity import is_broken, is_overloaded_probe
+from reports.analysis.capacity import is_overloaded_probe
 from reports.findings import has_finding, kinds_in
 from reports.results import CellResult
 from reports.text.formatting import counted
@@ -15,12 +15,21 @@ def caveats(cells: Iterable[CellResult]) -> list[str]:
     return list(dict.fromkeys(kind.tag for cell in cells for kind in kinds_in(cell) if kind.tag))
 
 
+def shared_banners(cells: Sequence[CellResult]) -> list[str]:
+    """The tags that no cell needs, since all have them and a banner says so."""
+    return [k.tag for k in findings.KINDS.values() if k.banner and all(has_finding(cell, k) for cell in cells)]
+
+
+def verdict(cell: CellResult) -> str:
+    if cell.imported_from:
+        return "imported"
+    return "valid" if cell.valid else "overload" if is_overloaded_probe(cell) else "invalid"
+
+
 def tags(cell: CellResult) -> list[str]:
     lost = cell.requests.failed + cell.requests.unfinished
     marks = {
-        "invalid": is_broken(cell),
-        "overload": is_overloaded_probe(cell),
-        "imported": cell.imported_from is not None,
+        verdict(cell): verdict(cell) != "valid",
         "saturated": has_finding(cell, findings.SATURATED),
         f"{lost:,} lost": lost > 0 and cell.valid,
     }

@@ -12,13 +12,14 @@ from reports.findings import has_finding
 from reports.grouping import group_by
 from reports.metrics.resources import device_of
 from reports.metrics.slo import parse_slo
-from reports.page import answer, captions, detail
+from reports.page import captions, detail, workloads
 from reports.page.grid import DOUBTS, grids
 from reports.page.styles import Styles
 from reports.page.trends import trends
 from reports.regression.nightly.nights import Night
 from reports.results import LATENCIES, METRICS, STATISTICS, CellResult, Results, value_of
 from reports.store.cell_names import describe_load
+from reports.text.answer import UNNAMED
 
 PER_GPU = "_per_gpu"
 THROUGHPUTS = (
@@ -36,8 +37,10 @@ SLO_PATHS = {"ttft": "ttft_from_due_ms", "tpot": "tpot_ms", "e2e": "e2e_from_due
 def chart_data(
     results: Results, cells: Sequence[CellResult], styles: Styles, records: Mapping[str, Path], history: Sequence[Night]
 ) -> dict[str, Any]:
+    said_at_the_top = captions.shared_banners(cells)
     entries = [
         {"id": cell.id, "style": styles[cell.label, cell.gpus].index, "detail": charts, **_figures(cell)}
+        | {"tags": [tag for tag in captions.tags(cell) if tag not in said_at_the_top]}
         for cell, charts in zip(cells, detail.details(cells, records), strict=True)
     ]
     return {
@@ -51,6 +54,7 @@ def chart_data(
         "slo": {"paths": SLO_PATHS, "run": _slo_limits(results)},
         "panels": _panels(cells),
         "grids": grids(cells, styles),
+        "baseline": results.run.baseline,
         "doubts": DOUBTS,
         "distributions": _titled(detail.DISTRIBUTIONS),
         "quantiles": detail.QUANTILES,
@@ -66,8 +70,9 @@ def _titled(names: Iterable[str]) -> list[dict[str, str]]:
 
 def _figures(cell: CellResult) -> dict[str, Any]:
     queries = [_query(path) for path in PATHS]
-    intervals = [answer.interval_of(cell, *query) for query in queries] if cell.intervals else []
+    intervals = [workloads.interval_of(cell, *query) for query in queries] if cell.intervals else []
     return {
+        "engine": cell.label if cell.engine in UNNAMED else cell.engine,
         "model": cell.model,
         "workload": captions.workload(cell.data),
         "hardware": captions.hardware(cell.hardware),
@@ -75,10 +80,20 @@ def _figures(cell: CellResult) -> dict[str, Any]:
         "ranked": is_rankable(cell),
         "saturated": has_finding(cell, findings.SATURATED),
         "sloMet": cell.slo_met,
-        "tags": captions.tags(cell),
+        "burst": _is_burst(cell),
+        "verdict": captions.verdict(cell),
         "figures": [captions.rounded(value_of(cell, *query), 7) for query in queries],
         "intervals": [ends and [captions.rounded(end, 4) for end in ends] for ends in intervals],
     }
+
+
+def _is_burst(cell: CellResult) -> bool:
+    """Whether most of its requests were open together, so that the engine never had to keep up with a flow of them."""
+    if cell.duration_s or not cell.planned_requests:
+        return False
+    if cell.is_open_loop:
+        return cell.requests.sent / max(1, len(cell.repeats)) < 2 * (cell.metrics.peak_concurrency or 0)
+    return cell.planned_requests < 2 * (cell.concurrency or cell.planned_requests)
 
 
 def _panels(cells: Sequence[CellResult]) -> list[dict[str, Any]]:

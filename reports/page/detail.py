@@ -30,6 +30,9 @@ GAUGE_SCALES = {"running": 1, "waiting": 1, "kv_usage": 100, "gpu_watts": 1}
 TIMELINE_ROWS = 40_000
 GAUGE_POINTS = 20_000
 MOST_PER_CHART = 600
+LONGEST_GAP_S = 3  # between samples that a line joins. They are taken at least once a second
+
+Span = tuple[float, float]
 
 
 def details(cells: Sequence[CellResult], records: Mapping[str, Path]) -> list[dict[str, Any] | None]:
@@ -47,13 +50,15 @@ def _detail(cell: CellResult, path: Path, share: float) -> dict[str, Any] | None
     if not len(records.due):
         return None
     rows, points = (min(MOST_PER_CHART, max(4, int(budget * share))) for budget in (TIMELINE_ROWS, GAUGE_POINTS))
+    loaded = float(records.due.min()), float(np.fmax(records.ended, records.due).max())
+    measured = formulas.span(trial, records) or loaded
     return {
         "repeat": f"repeat {trial.repeat + 1} only" if len(cell.repeats) > 1 else "",
         "window": trial.window,
         "distributions": _distributions(cell, records),
         "timeline": _timeline(records, rows),
         "series": {
-            name: _gauge(series, GAUGE_SCALES[name], points)
+            name: _gauge(series, GAUGE_SCALES[name], points, loaded, measured)
             for name, series in trial.series.items()
             if name in GAUGE_SCALES and series.times
         },
@@ -91,13 +96,23 @@ def _timeline(records: Records, most: int) -> dict[str, Any]:
     }
 
 
-def _gauge(series: Series, scale: float, most: int) -> dict[str, Any]:
-    """The highest sample of each stretch, so that thinning never hides a spike."""
+def _gauge(series: Series, scale: float, most: int, loaded: Span, measured: Span) -> dict[str, Any]:
+    """The highest sample of each stretch, so that thinning never hides a spike. A null breaks the line.
+
+    The samples from before and after the load are of an idle server, and a line from them would invent the rest.
+    """
     times, values = np.array(series.times), np.array(series.values)
+    if not ((times > measured[0]) & (times < measured[1])).any():
+        return {"x": [], "y": []}
+    during = (times > min(loaded[0], measured[0])) & (times < max(loaded[1], measured[1]))
+    times, values = times[during], values[during]
     edges = np.linspace(0, len(values), min(most, len(values)) + 1).astype(np.int64)
     stretch = np.searchsorted(edges, np.arange(len(values)), side="right")
     peaks = np.lexsort((values, stretch))[edges[1:] - 1]
-    return {"x": _to_places(times[peaks], 2), "y": _to_places(scale * values[peaks], 2)}
+    gaps_before = np.cumsum(np.diff(times, prepend=times[0]) > LONGEST_GAP_S)[peaks]
+    breaks = np.flatnonzero(np.diff(gaps_before)) + 1
+    x, y = (np.insert(each[peaks], breaks, np.nan) for each in (times, scale * values.astype(np.float64)))
+    return {"x": _to_places(x, 2), "y": _to_places(y, 2)}
 
 
 def _spaced(rows: Ints, most: int) -> Ints:

@@ -15,7 +15,7 @@ from reports.store.cell_names import describe_load
 from reports.text.columns import columns
 
 METRICS = columns("output_tokens_per_s", "e2e_ms.p50", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50")
-DOUBTS = ("", "too close to call", "one repeat", "single start")
+DOUBTS = ("", "too close to call", "one repeat", "single start", "too few requests")
 MOST_PAIRS = 5000
 """Pairs grow with the square of the engine settings. Past this many, only the first few can be the baseline."""
 

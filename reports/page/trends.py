@@ -1,5 +1,6 @@
 """The History section: each cell's figures across runs, the regressions that the gate found, and the acceptances."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ PATHS = (
 )
 MOST_POINTS = 12_000
 """Cells times runs. Older runs are left off the page beyond it."""
+_TALLIED = {"Regression found": "failed", "No regression": "passed", "No verdict stored": "without a stored verdict"}
 
 
 class Regression(NamedTuple):
@@ -65,6 +67,7 @@ def trends(history: Sequence[Night], styles: Styles) -> dict[str, Any] | None:
         return None
     return {
         "runs": [_run(night) for night in history],
+        "tally": Counter(_TALLIED.get(kind := verdict_of(night).partition(":")[0], kind.lower()) for night in history),
         "metrics": [{"path": path, "name": each.title, "unit": each.unit} for path, each in metrics.items()],
         "lines": lines,
     }
@@ -83,10 +86,17 @@ def regressions(history: Sequence[Night]) -> list[Regression]:
     return found
 
 
+def verdict_of(night: Night) -> str:
+    """In the gate's own words. That it marked no regression does not mean that it ruled one out."""
+    if night.broken:
+        return "Broken: a job failed, a cell is invalid, or the run was cut short"
+    return night.verdict or ("Regression found" if night.regressions else "No verdict stored")
+
+
 def _run(night: Night) -> dict[str, Any]:
     run = night.results.run
     time = captions.moment(run.started_at, "%Y-%m-%d %H:%M:%S")
-    return {"id": run.id, "time": time, "broken": night.broken, "accepted": len(night.accepted)}
+    return {"id": run.id, "time": time, "verdict": verdict_of(night), "accepted": len(night.accepted)}
 
 
 def _line(cell: CellResult) -> tuple[str, str]:

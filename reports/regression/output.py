@@ -28,7 +28,7 @@ def markdown(comparison: Comparison) -> str:
     facts = list(map(_fact, comparison.compared))
     left_out = len(changes) - len(rows) + sum(len(lines[_MOST_BULLETS:]) for lines in (losses, caveats, facts))
     parts = [
-        f"## {_headline(comparison)}",
+        f"## {headline(comparison)}",
         escape_markdown(_summary(comparison)),
         _bullets([*losses[:_MOST_BULLETS], *comparison.checked("passed")]),
         markdown_table(_HEADER, rows) if rows else "",
@@ -58,12 +58,12 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     lines = [plain(text, "yellow") for text in _caveats(comparison)]
     lines += [plain(text) for text in comparison.checked("passed")]
     lines += [plain(text, "red") for text in _losses(comparison)]
-    lines += [plain(_headline(comparison), "bold red" if comparison.failed else "bold"), plain(_summary(comparison))]
+    lines += [plain(headline(comparison), "bold red" if comparison.failed else "bold"), plain(_summary(comparison))]
     for line in lines:
         console.print(line, soft_wrap=True)
 
 
-def _headline(comparison: Comparison) -> str:
+def headline(comparison: Comparison) -> str:
     if comparison.failed:
         return "Regression found"
     verdicts = {change.verdict for change in comparison.changes}

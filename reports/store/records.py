@@ -320,6 +320,7 @@ class Run(Struct, kw_only=True):
     machine: Machine
     name: str | None = None  # the suite's
     tag: str | None = None  # the user's name for the run
+    baseline: str | None = None  # the label that the standings are measured against
     slo: str | None = None
     price_per_hour: float | None = None  # of the hardware that one engine uses
     max_failed_share: float = 0.01

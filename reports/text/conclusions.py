@@ -1,14 +1,15 @@
 """Verdicts, leads and capacities as sentences, the same in the terminal, in Markdown and on the page."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from reports import findings
 from reports.analysis.ranking.leads import Lead, Leaders
-from reports.findings import has_finding
-from reports.grouping import listed
-from reports.metrics.precision import quantization_settings
+from reports.findings import kind_of
+from reports.grouping import group_by
 from reports.results import Capacity, CellResult, Results
 from reports.store.cell_names import describe_cell, describe_load
+from reports.store.records import Finding
+
+_MOST_NAMED = 3
 
 
 def describe_verdict(cell: CellResult) -> str:
@@ -21,36 +22,15 @@ def describe_lead(lead: Lead) -> str:
     first, second = (f"{c.label} on {c.gpus} GPUs" if lead.ratio.per_gpu else c.label for c in lead.ranked[:2])
     ratio = lead.ratio
     margin = f"{ratio.value:.2f}x" + (" per GPU" if ratio.per_gpu else "")
-    if ratio.doubt:
+    if ratio.verdict == "too close to call":
         text = f"too close to call: {first} to {second} {margin}"
-    elif ratio.low is None or ratio.high is None:
-        text = f"{first} ahead of {second} by {margin}; one repeat, so it may be noise"
     else:
-        interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}" + (
-            "; single start" if ratio.single_start else ""
-        )
-        opening = (
-            f"{first} leads {second} by" if ratio.verdict == "clear" else f"too close to call: {first} to {second}"
-        )
-        text = f"{opening} {margin} ({interval})"
-    return ". ".join([f"{text} [{describe_load(lead.ranked[0])}]", *lead_caveats(lead)])
-
-
-def lead_caveats(lead: Lead) -> list[str]:
-    """The warnings that a reader of this lead must see, each with the engines that it applies to."""
-    caveats = [lead.ratio.doubt] if lead.ratio.doubt else []
-    caveats += [
-        f"{kind.lead_note}: {listed(labels)}"
-        for kind in findings.KINDS.values()
-        if kind.lead_note
-        if (labels := [cell.label for cell in lead.ranked if has_finding(cell, kind)])
-    ]
-    quantized = {cell.label: quantization_settings(cell.settings) for cell in lead.ranked}
-    if len(set(map(tuple, quantized.values()))) > 1:
-        # A label holds only the settings that varied within one engine.
-        names = (" ".join([name, *(s for s in own if s not in name)]) for name, own in quantized.items() if own)
-        caveats.append(f"Quantized, which may cost accuracy: {', '.join(names)}")
-    return caveats
+        text = f"{first} {'leads' if ratio.verdict == 'clear' else 'ahead of'} {second} by {margin}"
+    if ratio.low is not None and not ratio.doubt:
+        text += f" (95% interval {ratio.low:.2f} to {ratio.high:.2f}{'; single start' if ratio.single_start else ''})"
+    if ratio.verdict in ("one repeat", "too few requests"):
+        text += f"; {ratio.verdict}"
+    return ". ".join(filter(None, [f"{text} [{describe_load(lead.ranked[0])}]", ratio.doubt]))
 
 
 def describe_files(results: Results) -> list[str]:
@@ -69,9 +49,20 @@ def describe_acceptance(cells: Iterable[CellResult]) -> list[str]:
     ]
 
 
-def describe_leaders(standing: Leaders) -> list[str]:
-    leads = (("Latency (median E2E)", standing.latency), ("Throughput", standing.throughput))
-    return [*(f"{name}: {describe_lead(lead)}" for name, lead in leads if lead), *standing.notes]
+def describe_leaders(leaders: Leaders) -> list[str]:
+    leads = (("Latency (median E2E)", leaders.latency), ("Throughput", leaders.throughput))
+    return [f"{name}: {describe_lead(lead)}" for name, lead in leads if lead]
+
+
+def recurring_warnings(cells: Iterable[CellResult]) -> Iterator[tuple[str, Finding]]:
+    """Each warning with the cell that has it. One that recurs from cell to cell is given once."""
+    warned = [(cell, warning) for cell in cells for warning in cell.warnings if kind_of(warning).ranked != "never"]
+    for pairs in group_by(warned, lambda pair: pair[1].code).values():
+        (cell, warning), *others = pairs
+        if others and (len(pairs) > _MOST_NAMED or kind_of(warning).grouped):
+            yield f"{describe_cell(cell)} and {len(others)} more", warning
+        else:
+            yield from ((describe_cell(cell), warning) for cell, warning in pairs)
 
 
 def describe_capacity(capacity: Capacity) -> str:

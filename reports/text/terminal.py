@@ -1,6 +1,6 @@
 """Results in the terminal. Users' and servers' text goes in as Text, so that it is never read as markup."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -10,21 +10,26 @@ from rich.text import Text
 from reports import findings
 from reports.analysis.capacity import is_overloaded_probe
 from reports.analysis.comparability import unranked_reasons
-from reports.analysis.ranking.leads import leaders
+from reports.analysis.ranking.leads import Leaders, leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
 from reports.results import CellResult, Results, Tuning, value_of
 from reports.store.cell_names import describe_cell, describe_load
 from reports.store.records import Finding
-from reports.text import score_tables, tuning
+from reports.text import answer, score_tables, tuning
 from reports.text.columns import Column, columns
-from reports.text.conclusions import describe_acceptance, describe_capacity, describe_files, describe_leaders
+from reports.text.conclusions import (
+    describe_acceptance,
+    describe_capacity,
+    describe_files,
+    describe_leaders,
+    recurring_warnings,
+)
 from reports.text.formatting import number, printable
 
 _COLUMNS = columns("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50")
 _SLO_COLUMNS = columns("slo_attainment", "goodput_per_s")
 _COLUMNS_IF_MEASURED = columns("cost_per_million_output_tokens")
-_MOST_NAMED = 3
 
 
 def print_results(console: Console, results: Results) -> None:
@@ -35,9 +40,10 @@ def print_results(console: Console, results: Results) -> None:
     for scores in score_tables.tables(results.scores):
         console.print()
         console.print(Text.assemble(plain(f"{scores.title}. ", "bold"), plain(scores.subtitle)), soft_wrap=True)
-        print_table(console, _score_table(scores))
+        print_table(console, _figures_table(scores.header, scores.rows))
     score_notes = (plain(note, "yellow") for note in score_tables.notes(results))
-    for section in (score_notes, _findings(results), _conclusions(results), _failures(results)):
+    by_workload = leaders(results.cells)
+    for section in (score_notes, _findings(results), _conclusions(results, by_workload), _failures(results)):
         if lines := list(section):
             console.print()
             for line in lines:
@@ -48,6 +54,24 @@ def print_results(console: Console, results: Results) -> None:
         print_table(console, _tried_table(each))
         for sentence in tuning.conclusions(each):
             console.print(plain(sentence), soft_wrap=True)
+    _print_answer(console, answer.answer(results, by_workload))
+
+
+def _print_answer(console: Console, found: answer.Answer) -> None:
+    """The sentences come last, since that is what stays on the screen."""
+    for standing in (each for part in found.parts for each in (*part.standings, *part.further)):
+        console.print()
+        heading = f"{standing.model}, {standing.hardware}. {answer.describe_standing(standing)}"
+        console.print(plain(heading, "bold"), soft_wrap=True)
+        print_table(console, _figures_table(answer.HEADER, answer.table_rows(standing)))
+    lines = [plain(answer.describe_caveat(caveat), "yellow") for caveat in found.caveats]
+    for part in found.parts:
+        lines += [plain(answer.placed_sentence(part, found), "bold"), *map(plain, part.meaning)]
+    for step in found.next_steps:
+        lines += [plain(f"Next: {step.purpose}{':' if step.command else '.'}")]
+        lines += [plain(f"  {step.command}")] if step.command else []
+    for line in [Text(), *lines] if lines else ():
+        console.print(line, soft_wrap=True)
 
 
 def cell_line(cell: CellResult) -> Text:
@@ -104,11 +128,11 @@ def _figure(column: Column, cell: CellResult) -> str:
     return f"{value:.1%}" if value is not None and column.unit == "%" else number(column.value(cell))
 
 
-def _score_table(scores: score_tables.ScoreTable) -> Table:
+def _figures_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = new_table()
-    for index, title in enumerate(scores.header):
+    for index, title in enumerate(header):
         table.add_column(plain(title), justify="right" if index else "left")
-    for row in scores.rows:
+    for row in rows:
         table.add_row(*map(plain, row))
     return table
 
@@ -136,15 +160,7 @@ def _findings(results: Results) -> Iterator[Text]:
         for problem in cell.problems:
             if not is_overloaded_probe(cell) or kind_of(problem) is findings.FAILED_REQUESTS:
                 yield _finding("Invalid", "bold red", describe_cell(cell), problem)
-    warned = [
-        (cell, warning) for cell in results.cells for warning in cell.warnings if kind_of(warning).ranked != "never"
-    ]
-    for pairs in group_by(warned, lambda pair: pair[1].code).values():
-        (cell, warning), *others = pairs
-        if others and (len(pairs) > _MOST_NAMED or kind_of(warning).grouped):
-            yield _finding("Warning", "yellow", f"{describe_cell(cell)} and {len(others)} more", warning)
-        else:
-            yield from (_finding("Warning", "yellow", describe_cell(cell), warning) for cell, warning in pairs)
+    yield from (_finding("Warning", "yellow", *each) for each in recurring_warnings(results.cells))
     skipped = {cell.data: cell.skipped_rows for cell in results.cells if cell.skipped_rows}
     for data, reasons in skipped.items():
         yield plain(f"Rows of {data} that were not used: " + ", ".join(f"{n} {why}" for why, n in reasons.items()))
@@ -154,10 +170,11 @@ def _finding(kind: str, style: str, where: str, finding: Finding) -> Text:
     return Text.assemble((f"{kind} ", style), plain(f"{finding.code} ({where}): {finding.message}"))
 
 
-def _conclusions(results: Results) -> Iterator[Text]:
-    for standing in leaders(results.cells):
-        yield plain(f"{standing.model}, {standing.data}", "bold")
-        yield from (plain(f"  {line}") for line in describe_leaders(standing))
+def _conclusions(results: Results, by_workload: Sequence[Leaders]) -> Iterator[Text]:
+    for each in by_workload:
+        if lines := describe_leaders(each):
+            yield plain(f"{each.model}, {each.data}", "bold")
+            yield from (plain(f"  {line}") for line in lines)
     yield from (plain(f"Not ranked: {label}. {reason}", "yellow") for label, reason in unranked_reasons(results.cells))
     yield from map(plain, describe_acceptance(results.cells))
     for capacity in results.capacity:

@@ -9,9 +9,9 @@ from reports import findings
 from reports.analysis.ranking.leads import leaders
 from reports.export.formats import export
 from reports.findings import KINDS, Kind
+from reports.loading import load_results
 from reports.publish import report
 from reports.store.records import Finding
-from reports.text.conclusions import describe_lead
 from reports.text.terminal import print_results
 
 ROOT = Path(__file__).parents[2]
@@ -65,8 +65,8 @@ def test_one_declaration_decides_the_verdict_the_lead_and_the_page(make, tmp_pat
     folder = make.folder(duel(make, Finding("new", "Seen.")))
     assert not next(cell for cell in declare("problem") if cell.label == "a").valid
     assert not leaders(declare("warning", ranked="never"))
-    [standing] = leaders(declare("warning", lead_note="Doubtful", tag="a new tag", banner="Beware."))
-    assert describe_lead(standing.latency).endswith("Doubtful: a")
+    assert leaders(declare("warning", lead_note="Doubtful", tag="a new tag", banner="Beware."))
+    assert load_results(tmp_path / "report").standings[0].caveats == ["Doubtful: a."]
     page = (tmp_path / "report" / "results.html").read_text()
     assert ">a new tag<" in page and "<b>Doubtful: a.</b> Beware." in page
 

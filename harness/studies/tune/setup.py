@@ -16,6 +16,7 @@ from harness.suite.loads import load_specs
 from harness.suite.spec import Entry, Suite
 from harness.suite.validate import nearest
 from reports.analysis.objective import CAPACITY, OBJECTIVES
+from reports.analysis.ranking.standings import unknown_baseline
 from reports.analysis.tuning import SUFFIX
 
 DEFAULT_BUDGET = 12
@@ -41,7 +42,7 @@ class Setup:
     def suite(self, entries: list[Entry], **changes: Any) -> Suite:
         """The user's loads and options, for these engines."""
         cleared: dict[str, Any] = {"settings": {}, "models": [], "space": {}, "budget": None, "objective": None}
-        return structs.replace(self.asked, engines=entries, **cleared | changes)
+        return structs.replace(self.asked, engines=entries, baseline=None, **cleared | changes)
 
     @property
     def terms(self) -> dict[str, Any]:
@@ -69,12 +70,17 @@ def set_up(asked: Suite, command: str, *, seed: int | None = None, dry_run: bool
     objective = objective_of(asked)
     seed = seed if asked.seed is None else asked.seed
     plan = make_plan(
-        structs.replace(asked, seed=seed, repeats=asked.repeats or DEFAULT_REPEATS), command, dry_run=dry_run
+        structs.replace(asked, seed=seed, repeats=asked.repeats or DEFAULT_REPEATS, baseline=None),
+        command,
+        dry_run=dry_run,
     )
     spaces = spaces_of(plan, objective)
     labels = {space.engine.label for space in spaces}
     for label in labels & {label + SUFFIX for label in labels}:
         raise InputError(f"The label {label!r} is the one that a tuned engine will get. Choose another.")
+    if asked.baseline not in (None, *(known := sorted(labels | {label + SUFFIX for label in labels}))):
+        raise unknown_baseline(str(asked.baseline), known)
+    plan.run.baseline = asked.baseline
     if objective == "joules_per_output_token" and not all(space.engine.gpu_ids for space in spaces):
         raise InputError(f"{objective} is measured only on a GPU. Choose another --objective.")
 

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from reports import findings
 from reports.analysis.comparability import (
@@ -17,12 +16,13 @@ from reports.analysis.comparability import (
     workload_key,
 )
 from reports.analysis.ranking.confounders import doubt
+from reports.checks.sample_size import requests_needed
 from reports.findings import has_finding
 from reports.grouping import group_by, listed
 from reports.metrics.intervals import single_start
 from reports.metrics.ratios import cell_log_ratio
 from reports.metrics.resources import device_of
-from reports.results import HIGHER_IS_BETTER, CellResult, value_of
+from reports.results import HIGHER_IS_BETTER, CellResult, Certainty, value_of
 
 LATENCY = "e2e_ms.p50"
 THROUGHPUT = "output_tokens_per_s"
@@ -35,7 +35,7 @@ class Ratio:
     value: float
     low: float | None  # a 95% interval across repeats; None with one repeat
     high: float | None
-    verdict: Literal["clear", "too close to call", "one repeat"]
+    verdict: Certainty
     per_gpu: bool  # the GPU counts differ, so throughput was divided by them
     single_start: bool  # a side's repeats shared one server, so the interval is too narrow
     doubt: str | None = None  # what else could account for the margin, which is then too close to call
@@ -63,18 +63,14 @@ class Leaders:
 
 
 def leaders(cells: Iterable[CellResult]) -> list[Leaders]:
-    """One standing for each model, workload and kind of hardware that has rankable cells under two labels."""
-    standings = []
+    """One for each model, workload and kind of hardware that has rankable cells under two labels."""
+    found = []
     for rankable in group_by(filter(is_rankable, cells), workload_key).values():
         if len({(cell.label, cell.gpus) for cell in rankable}) < 2:
             continue
         same_load = comparison_groups(rankable)
         same_work = [part for group in same_load for part in split_by_work(group)]
-        equal_gpus = [part for group in same_work for part in group_by(group, lambda cell: cell.gpus).values()]
-        kept_up = [[cell for cell in group if not has_finding(cell, findings.SATURATED)] for group in equal_gpus]
-        by_latency = [lead for group in kept_up if (lead := _lead(group, LATENCY))]
-        saturating = [group for group in same_work if group[0].concurrency != 1 and all(map(shows_throughput, group))]
-        by_throughput = [lead for group in saturating if (lead := _lead(group, THROUGHPUT))]
+        latency, throughput = (deciding_lead(contests(same_work, path), path) for path in (LATENCY, THROUGHPUT))
         notes = []
         if len(same_work) > len(same_load):
             notes.append("Cells that did unequal work are not ranked against each other.")
@@ -82,33 +78,63 @@ def leaders(cells: Iterable[CellResult]) -> list[Leaders]:
             notes.append("Simulated cells, and those with dummy weights, are ranked only against their like.")
         elif all(len(group) < 2 for group in same_load):
             notes.append("No two engines have a valid cell under the same load.")
-        if len(equal_gpus) > len(same_work):
+        if any(len({cell.gpus for cell in group}) > 1 for group in same_work):
             notes.append("GPU counts differ: throughput is ranked per GPU, and latency only between equal counts.")
-        if not by_latency and (behind := [cell for cell in rankable if has_finding(cell, findings.SATURATED)]):
+        if not latency and (behind := [cell for cell in rankable if has_finding(cell, findings.SATURATED)]):
             notes.append(
                 f"Latency is not ranked: {listed([*dict.fromkeys(cell.label for cell in behind)])} fell behind the "
                 "rate, so the latency is mostly queueing and grows with the run's length. Lower the rate."
             )
         if short := dict.fromkeys(cell.label for cell in rankable if has_finding(cell, findings.SHORT_WINDOW)):
             notes.append(f"Throughput is not ranked where a window held no steady state: {', '.join(short)}.")
-        elif not by_throughput and any(len(group) > 1 for group in same_work):
+        elif not throughput and any(len(group) > 1 for group in same_work):
             notes.append(
                 "Throughput is not ranked: one request at a time shows only latency, and a rate below saturation "
                 "only what was offered. Add --rate-type throughput."
             )
         if rankable[0].hardware == "unknown":
             notes.append("The hardware behind a URL is unknown: this ranks the servers, not their engines.")
-        standings.append(
+        found.append(
             Leaders(
                 model=rankable[0].model,
                 data=rankable[0].data,
                 hardware=device_of(rankable[0].hardware),
-                latency=min(by_latency, key=_latency_preference, default=None),
-                throughput=max(by_throughput, key=_throughput_preference, default=None),
+                latency=latency,
+                throughput=throughput,
                 notes=notes,
             )
         )
-    return standings
+    return found
+
+
+def contests(same_work: Sequence[Sequence[CellResult]], path: str) -> list[list[CellResult]]:
+    """From groups of cells that did the same work, those that can be ranked on LATENCY or on THROUGHPUT."""
+    if path == LATENCY:
+        kept_up = ([cell for cell in group if not has_finding(cell, findings.SATURATED)] for group in same_work)
+        groups: list[Sequence[CellResult]] = [
+            part for group in kept_up for part in group_by(group, lambda cell: cell.gpus).values()
+        ]
+    else:
+        groups = [group for group in same_work if group[0].concurrency != 1 and all(map(shows_throughput, group))]
+    return [[cell for cell in group if value_of(cell, path)] for group in groups]
+
+
+def deciding_lead(groups: Iterable[Sequence[CellResult]], path: str) -> Lead | None:
+    """Of one workload's contests, the lead at the load that stands for the workload."""
+    found = [lead for group in groups if (lead := _lead(group, path))]
+    if path == LATENCY:
+        return min(found, key=_latency_preference, default=None)
+    return max(found, key=_throughput_preference, default=None)
+
+
+def certainty(low: float | None, high: float | None, requests: int, path: str) -> Certainty:
+    """Whether a ratio is a real difference. Its interval must exclude 1 as it is printed, to two places."""
+    if low is None or high is None:
+        return "one repeat"
+    if round(low, 2) <= 1 <= round(high, 2):
+        return "too close to call"
+    rank = re.search(r"\.p(\d+)$", path)
+    return "clear" if requests >= requests_needed(int(rank[1]) if rank else 50) else "too few requests"
 
 
 def ratio(cell: CellResult, baseline: CellResult, path: str) -> Ratio | None:
@@ -153,7 +179,7 @@ def _measured_ratio(cell: CellResult, baseline: CellResult, path: str) -> Ratio 
         value=top / bottom,
         low=min(bounds),
         high=max(bounds),
-        verdict="too close to call" if min(bounds) <= 1 <= max(bounds) else "clear",
+        verdict=certainty(min(bounds), max(bounds), min(cell.metrics.e2e_ms.n, baseline.metrics.e2e_ms.n), path),
         per_gpu=per_gpu,
         single_start=shared,
     )

@@ -63,31 +63,40 @@ function drawGauges(series, colour, xaxis, shapes) {
       ...series[key],
       cliponaxis: false,
       hoverinfo: "x+y",
-      mode: series[key]?.x.length > 1 ? "lines" : "markers",
+      // Dots show how little is known where samples are few, and a sample that stands alone between two gaps.
+      mode: series[key]?.x.length < 30 || series[key]?.x.includes(null) ? "lines+markers" : "lines",
       line: { color: themed(index ? "ink" : colour), width: 2, dash: index ? "dot" : "solid" },
     })).filter(({ name }) => name in series);
-    plot(`cell-${id}`, traces, { xaxis: { ...xaxis }, yaxis: axis(title, { range: [0, 1.15 * Math.max(...traces.flatMap(({ y }) => y)) || 1] }), shapes });
+    plot(`cell-${id}`, traces, { xaxis: { ...xaxis }, yaxis: axis(title, { range: [0, 1.15 * Math.max(0, ...traces.flatMap(({ y }) => y)) || 1] }), shapes }, "No sample fell in the<br>measured window");
     const entry = ({ name }) => (name === lines[0] ? legendEntry("swatch", colour, name) : legendEntry("swatch dotted", "ink", name));
-    byId(`cell-${id}-legend`).replaceChildren(...(lines.length > 1 ? traces.map(entry) : []));
+    byId(`cell-${id}-legend`).replaceChildren(...(lines.length > 1 ? traces.filter(({ x }) => x.length).map(entry) : []));
   }
 }
 
 function drawCell() {
-  const cells = data.cells.filter((cell) => cell.detail);
+  const { cells } = data;
   const several = (field) => cells.some((cell) => cell[field] !== cells[0][field]);
   const fields = ["model", "hardware"].filter(several);
   const title = (cell) => [data.styles[cell.style].label, cell.workload, cell.load, ...fields.map((field) => cell[field])].join(" · ");
-  const busiest = highest(cells, (cell) => cell.ranked * figureOf(cell, "output_tokens_per_s"));
+  const busiest = highest(cells, (cell) => Boolean(cell.detail) * cell.ranked * figureOf(cell, "output_tokens_per_s"));
   const id = choose("cell", cells.map((cell) => [cell.id, title(cell)]), busiest.id);
   const cell = cells.find((cell) => cell.id === id);
   const { colour } = data.styles[cell.style];
-  const { timeline, series, window, repeat } = cell.detail;
+  const { timeline, series, window, repeat } = cell.detail ?? {};
 
   byId("cell-title").replaceChildren(
     engineName(cell.style),
+    ...(cell.verdict === "valid" ? [" ", element("span", { className: "tag good" }, "valid")] : []),
     ...tagsOf(cell),
     element("small", {}, [cell.model, cell.workload, cell.load, repeat].filter(Boolean).join(" · ")),
   );
+  if (byId("cell-facts").shown !== id) {
+    byId("cell-facts").shown = id;
+    byId("cell-facts").replaceChildren(cellRows[cells.indexOf(cell)].querySelector(".more dl").cloneNode(true));
+  }
+  byId("cell-no-records").hidden = Boolean(cell.detail);
+  for (const figure of byId("cell").querySelectorAll("figure")) figure.hidden = !cell.detail;
+  if (!cell.detail) return;
   drawDistributions(cell, themed(colour));
   const edge = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: themed("muted"), width: 1, dash: "dash" } };
   const shapes = (window ?? []).map((time) => ({ ...edge, x0: time, x1: time }));
@@ -97,10 +106,11 @@ function drawCell() {
 }
 
 function showCell(id) {
-  if (!data.cells.some((cell) => cell.id === id && cell.detail)) return;
-  select("cell", id);
-  drawCell();
-  goTo("cell");
+  goTo("cell", () => {
+    forgetZoom("cell");
+    select("cell", id);
+    drawCell();
+  });
 }
 
-for (const button of document.querySelectorAll("button[data-cell]")) button.onclick = () => showCell(button.dataset.cell);
+for (const button of document.querySelectorAll("#cell-table button[data-cell]")) button.onclick = () => showCell(button.dataset.cell);

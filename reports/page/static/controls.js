@@ -10,14 +10,28 @@ const known = (value) => value !== null && value !== undefined;
 // In the fragment, since a query would break the signature of a signed link to the page.
 let selection = new URLSearchParams(location.hash.slice(1));
 
-function select(name, value) {
-  if (value === "") selection.delete(name);
-  else selection.set(name, value);
+function record(method, state) {
   try {
-    history.replaceState(null, "", `#${selection}`);
+    history[method](state, "", `#${selection}`);
   } catch {
     // A sandboxed frame may not change its URL; the selection still holds.
   }
+}
+
+function select(name, value) {
+  if (value === "") selection.delete(name);
+  else selection.set(name, value);
+  record("replaceState", null);
+}
+
+// A jump is a step in the browser's history, so Back returns to the place from which it was made.
+function goTo(id, change = () => {}) {
+  record("replaceState", { scrollY });
+  record("pushState", null);
+  change();
+  select("at", id);
+  byId(id).scrollIntoView();
+  byId(id).focus({ preventScroll: true });
 }
 
 // Fills a <select> with [value, text] pairs, or plain values, and returns the one that is selected.
@@ -43,14 +57,6 @@ function narrow(items, prefix, fields, opening = items[0]) {
   }, items);
 }
 
-function typed(name) {
-  const input = document.querySelector(`input[name="${name}"]`);
-  const given = selection.get(name) ?? "";
-  const value = input.type === "number" && !/^-?\d*\.?\d+(e[-+]?\d+)?$/i.test(given) ? "" : given;
-  if (input.value !== value) input.value = value;
-  return input;
-}
-
 // Strings become text nodes, so nothing from the results is ever parsed as markup.
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -65,8 +71,8 @@ function swatch(className, colour) {
 }
 
 function engineName(index) {
-  const { label, shape, colour } = data.styles[index];
-  return element("span", { className: "engine" }, swatch(`mark ${shape}`, colour), label);
+  const { label, engine, shape, colour } = data.styles[index];
+  return element("span", { className: "engine" }, swatch(`mark ${shape}`, colour), element("span", {}, label, ...(engine ? [" ", element("small", {}, engine)] : [])));
 }
 
 const tagsOf = (cell) =>

@@ -29,7 +29,7 @@ function drawGrid() {
   const path = choose("grid-metric", grid.metrics.map(({ path, name }) => [path, name]));
   const { name, ratios } = grid.metrics.find((metric) => metric.path === path);
   const labelOf = (style) => data.styles[style].label;
-  const baseline = choose("baseline", Object.keys(ratios).map(labelOf));
+  const baseline = choose("baseline", Object.keys(ratios).map(labelOf), data.baseline);
   const against = ratios[Object.keys(ratios).find((style) => labelOf(style) === baseline)];
   byId("grid-maps").replaceChildren(...Object.entries(against).map(([style, entries]) => heatMap(grid, style, entries)));
   byId("grid-caption").textContent =

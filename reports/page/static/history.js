@@ -17,7 +17,7 @@ function drawHistory() {
     engineTrace(line.style, {
       x: runs.map((run) => run.time),
       y: line.values[path],
-      hovertext: runs.map(({ broken }, run) => hover(line, run, broken && "A broken run: never a baseline")),
+      hovertext: runs.map(({ verdict }, run) => hover(line, run, verdict)),
     }));
   const marks = [
     { name: "Regression", colour: "bad", size: 22, runsOf: (line) => line.regressions[path] ?? [] },

@@ -5,29 +5,28 @@ const sections = Object.entries({ tradeoff: drawTradeoff, grid: drawGrid, cell: 
 const darkSystem = matchMedia("(prefers-color-scheme: dark)");
 const isDark = () => (selection.get("theme") ?? (darkSystem.matches ? "dark" : "light")) === "dark";
 
+const redraw = (id) => Object.fromEntries(sections)[id]();
+
 function drawAll() {
   document.documentElement.dataset.theme = isDark() ? "dark" : "light";
   byId("theme").textContent = isDark() ? "Light" : "Dark";
   for (const [, draw] of sections) draw();
 }
 
-function goTo(id) {
-  select("at", id);
-  byId(id).scrollIntoView();
-  byId(id).focus({ preventScroll: true });
-}
-
 function followUrl() {
   selection = new URLSearchParams(location.hash.slice(1));
   drawAll();
-  byId(selection.get("at"))?.scrollIntoView();
+  if (history.state) scrollTo(0, history.state.scrollY);
+  else byId(selection.get("at"))?.scrollIntoView();
 }
 
 for (const [id, draw] of sections) {
   byId(id).addEventListener("input", ({ target }) => {
+    forgetZoom(id);
     select(target.name, target.value);
     select("at", id);
     draw();
+    if (target.closest(".limit")) byId("slo-result").scrollIntoView({ block: "nearest" });
   });
 }
 
@@ -51,5 +50,6 @@ new ResizeObserver(() => {
 }).observe(document.body);
 
 darkSystem.addEventListener("change", drawAll);
-addEventListener("hashchange", followUrl);
+history.scrollRestoration = "manual";
+addEventListener("popstate", followUrl);
 followUrl();

@@ -2,20 +2,38 @@
 
 const SLO_METRICS = Object.keys(data.slo.paths);
 
-function sloLimits() {
-  return SLO_METRICS.flatMap((metric) => {
-    const percentile = choose(`${metric}-at`, data.percentiles, "p99");
-    const input = typed(`${metric}-max`);
-    if (input.value === "" || !input.validity.valid) return [];
-    return [{ metric, percentile, path: `${data.slo.paths[metric]}.${percentile}`, limit: input.valueAsNumber }];
-  });
+// A comma may be the decimal mark or, as on this page, group thousands. Where it could be either, the reader must say.
+function readLimit(text) {
+  if (/^[1-9]\d{0,2},\d{3}$/.test(text)) return { error: `Write “${text}” as ${text.replace(",", "")} or as ${+text.replace(",", ".")}.` };
+  const digits = /^[1-9]\d{0,2}(,\d{3})+(\.\d*)?$/.test(text) ? text.replaceAll(",", "") : text.replace(",", ".");
+  if (/^(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i.test(digits)) return { limit: Number(digits) };
+  return { error: `“${text}” is not a number of milliseconds, such as 60.5.` };
 }
 
+// None while any of them cannot be read: an answer for the others alone would pass for the whole.
+function sloLimits() {
+  const errors = [];
+  const limits = SLO_METRICS.flatMap((metric) => {
+    const percentile = choose(`${metric}-at`, data.percentiles, "p99");
+    const input = document.querySelector(`input[name="${metric}-max"]`);
+    const text = selection.get(input.name) ?? "";
+    if (input.value !== text) input.value = text;
+    const { limit, error } = text.trim() ? readLimit(text.trim()) : {};
+    input.setCustomValidity(error ?? "");
+    if (error) errors.push(error);
+    return known(limit) ? [{ metric, percentile, path: `${data.slo.paths[metric]}.${percentile}`, limit }] : [];
+  });
+  Object.assign(byId("slo-error"), { textContent: errors.join(" "), hidden: !errors.length });
+  return errors.length ? [] : limits;
+}
+
+// True or false, or null where a figure is missing and no other has missed.
 function meets(cell, limits) {
   // The run's own SLO was judged on the raw records, where a request that failed is a miss.
   const isRuns = limits.length > 0 && JSON.stringify(limits) === JSON.stringify(data.slo.run);
   if (isRuns && known(cell.sloMet)) return cell.sloMet;
-  return limits.every(({ path, limit }) => known(figureOf(cell, path)) && figureOf(cell, path) <= limit);
+  if (limits.some(({ path, limit }) => figureOf(cell, path) > limit)) return false;
+  return limits.every(({ path }) => known(figureOf(cell, path))) || null;
 }
 
 function withInterval(cell, path, unit) {
@@ -100,15 +118,22 @@ function drawBestRates(cells, limits) {
   const rows = unique(cells.map((cell) => cell.style)).map((style) => {
     const own = cells.filter((cell) => cell.style === style && cell.ranked && known(rate(cell)));
     const passing = own.filter((cell) => meets(cell, limits));
-    // A growing backlog breaks any SLO in the end, so a saturated load is no rate to plan on.
-    const best = highest(passing.filter((cell) => !cell.saturated), rate);
-    const excuse = !own.length ? "No ranked cell" : passing.length ? "Met only while a backlog was growing" : "No measured load meets this SLO";
+    const unjudged = own.filter((cell) => meets(cell, limits) === null).length;
+    // A growing backlog breaks any SLO in the end, and a burst starts on an idle engine: neither is a rate to plan on.
+    const best = highest(passing.filter((cell) => !cell.saturated && !cell.burst), rate);
+    const [, excuse] = [
+      [!own.length, "No ranked cell"],
+      [passing.some((cell) => cell.burst), "Met only in a one-off burst. Measure a sustained rate with --rate-type capacity"],
+      [passing.length, "Met only while a backlog was growing"],
+      [unjudged, `Not judged: ${unjudged} of ${own.length} loads lack the figure`],
+      [true, "No measured load meets this SLO"],
+    ].find(([applies]) => applies);
     const columns = best
       ? [
           element("td", { className: "number" }, format(rate(best))),
           element("td", { className: "number" }, format(figureOf(best, "output_tokens_per_s"))),
-          element("td", { className: "whole" }, best.load, ...tagsOf(best)),
-          element("td", { className: "number" }, `${passing.length} of ${own.length}`),
+          element("td", {}, best.load, ...tagsOf(best)),
+          element("td", { className: "number" }, `${passing.length} of ${own.length - unjudged}`, unjudged ? element("small", {}, `${unjudged} not judged`) : ""),
         ]
       : [element("td", { colSpan: 4, className: "note" }, excuse)];
     return element("tr", {}, element("th", { scope: "row" }, engineName(style)), ...columns);
@@ -130,7 +155,7 @@ function drawTradeoff() {
   const limits = sloLimits();
   const hidden = selection.getAll("hide");
   const drawable = all.filter((cell) => known(figureOf(cell, x.path)) && known(figureOf(cell, y.path)));
-  const shown = drawable.filter((cell) => meets(cell, limits) && !hidden.includes(data.styles[cell.style].label));
+  const shown = drawable.filter((cell) => meets(cell, limits) !== false && !hidden.includes(data.styles[cell.style].label));
   const front = (panel.fronts[x.path]?.[data.latencyPaths.indexOf(y.path)] ?? []).map((index) => all[index]).filter((cell) => shown.includes(cell));
 
   const node = plot(
@@ -145,13 +170,17 @@ function drawTradeoff() {
   node.removeAllListeners("plotly_click");
   node.on("plotly_click", ({ points }) => showCell(points[0].customdata));
 
-  const count = limits.length ? `${all.filter((cell) => meets(cell, limits)).length} of ${all.length} cells meet the SLO` : "";
-  byId("tradeoff-caption").textContent = [panel.model, panel.workload, panel.hardware, count].filter(Boolean).join(" · ");
+  const judged = all.filter((cell) => known(meets(cell, limits)));
+  const count = limits.length && `${judged.filter((cell) => meets(cell, limits)).length} of ${judged.length} cells meet the SLO`;
+  const unjudged = judged.length < all.length && `${all.length - judged.length} lack the figure, and are neither judged nor hidden`;
+  const hint = "click a point to open its cell";
+  byId("tradeoff-caption").textContent = [panel.model, panel.workload, panel.hardware, count, unjudged, hint].filter(Boolean).join(" · ");
   drawLegend(all, hidden, front.length > 0);
   drawBestRates(all, limits);
 }
 
 function setSlo(limits) {
+  forgetZoom("tradeoff");
   for (const metric of SLO_METRICS) {
     const { percentile = "", limit = "" } = limits.find((each) => each.metric === metric) ?? {};
     select(`${metric}-at`, percentile);

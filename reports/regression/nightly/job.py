@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reports.errors import ReportError
@@ -10,7 +10,7 @@ from reports.grouping import listed
 from reports.regression.nightly.gate import judge_night
 from reports.regression.nightly.nights import Night, order, read_history, write_night
 from reports.regression.outcome import DEFAULT_METRICS, Comparison, check_gate
-from reports.regression.output import MARKDOWN_OPENING, markdown
+from reports.regression.output import MARKDOWN_OPENING, headline, markdown
 from reports.results import CellResult, Mask, Results, unmasked
 from reports.store.cell_names import describe_cell
 from reports.store.outputs import write_output
@@ -58,6 +58,7 @@ def add_night(
         raise ReportError(f"{history.parent} holds only scores, and the history is of speed. Run `harness run` first.")
     nights = read_history(history, mask)
     night, comparison = judge_night([n for n in nights if order(n.results) < order(results)], results, threshold)
+    night = replace(night, verdict=headline(comparison))
     if not night.broken:
         night.accepted.update(*(each.accepted for each in nights if each.results.run.id == results.run.id))
         if accept:

@@ -27,6 +27,7 @@ class Night:
     regressions: set[tuple[str, str]]  # (cell id, metric path)
     accepted: set[str] = field(default_factory=set)  # the ids of the cells that start a new baseline
     failed_checks: set[str] = field(default_factory=set)  # those that failed on anything but speed; not stored
+    verdict: str | None = None  # the gate's headline on that night; the first release did not store it
 
     @property
     def broken(self) -> bool:
@@ -42,11 +43,12 @@ class _File(msgspec.Struct):
     results: Results
     regressions: list[tuple[str, str]]
     accepted: list[str] = []
+    verdict: str | None = None
 
 
 def write_night(history: Path, night: Night) -> None:
     results = _without_details(night.results)
-    stored = _File(SCHEMA_VERSION, results, sorted(night.regressions), accepted=sorted(night.accepted))
+    stored = _File(SCHEMA_VERSION, results, sorted(night.regressions), sorted(night.accepted), night.verdict)
     path = history / f"{Path(results.run.id).name}.json"
     write_file(path, msgspec.json.encode(stored), replace=True)  # a resumed night comes again
 
@@ -62,7 +64,9 @@ def read_history(history: Path, mask: Mask = unmasked) -> list[Night]:
         except ReportError as error:
             log.warning("A night is left out of the history. %s", error)
         else:
-            nights[path] = Night(mask(stored.results), set(stored.regressions), set(stored.accepted))
+            nights[path] = Night(
+                mask(stored.results), set(stored.regressions), set(stored.accepted), verdict=stored.verdict
+            )
     kept, copies = originals(nights, lambda path: nights[path].results.run.id)
     for path, reason in copies.items():
         log.warning("%s is left out of the history: it is %s.", path, reason)
@@ -85,7 +89,7 @@ def _without_details(results: Results) -> Results:
     failures = [structs.replace(failure, log_tail="") for failure in results.failures]
     run = structs.replace(results.run, suite=RecordedSuite())
     cells = list(map(_short_cell, results.cells))
-    return structs.replace(results, run=run, cells=cells, failures=failures, scores=[], unscored=[])
+    return structs.replace(results, run=run, cells=cells, failures=failures, standings=[], scores=[], unscored=[])
 
 
 def _short_cell(cell: CellResult) -> CellResult:

@@ -8,10 +8,10 @@ from scipy import stats
 
 from reports.analysis.comparability import unranked_reasons
 from reports.analysis.ranking import leads
+from reports.analysis.ranking.caveats import precision_notes
 from reports.analysis.ranking.leads import leaders, pareto_front, ratio
 from reports.regression.nightly.job import add_night
 from reports.store.records import Finding
-from reports.text.conclusions import describe_lead
 from reports.text.terminal import cell_line, print_results
 
 PAIRS = {"rate_type": "concurrency", "concurrency": 2}
@@ -118,11 +118,13 @@ def test_quantization_is_named_in_a_lead_and_casts_no_doubt_on_an_engine_without
 
     def lead(one, other):
         cells = make.results(make.paced("a", [1], settings=one) + make.paced("b", [2], settings=other)).cells
-        return describe_lead(leaders(cells)[0].latency)
+        return "".join(precision_notes(leaders(cells)[0].latency.ranked))
 
-    assert lead({"kv_cache": "auto"}, {"quantization": "fp8"}).endswith("accuracy: b quantization=fp8")
-    assert lead({}, {"gguf": "/q4/m-Q4_K_M.gguf"}).endswith("accuracy: b gguf=m-Q4_K_M.gguf")
-    assert "Quantized" not in lead({}, {"gguf": "/q4/m-f16.gguf"}) + lead({"kv_cache": "fp8"}, {"kv_cache": "fp8"})
+    assert lead({"kv_cache": "auto"}, {"quantization": "fp8"}).endswith("accuracy: b quantization=fp8.")
+    assert lead({}, {"gguf": "/q4/m-Q4_K_M.gguf"}).endswith("accuracy: b gguf=m-Q4_K_M.gguf.")
+    assert not lead({}, {"gguf": "/q4/m-f16.gguf"}) + lead({"kv_cache": "fp8"}, {"kv_cache": "fp8"})
+    assert lead({"dtype": "float32"}, {"dtype": "half"}).endswith("b 16-bit, a 32-bit.")
+    assert not lead({"dtype": "bfloat16"}, {"dtype": "half"}) + lead({"dtype": "auto"}, {"dtype": "half"})
     assert not make.codes(make.cell(make.steady(), settings={"speculative": "ngram"}, data="mine").warnings)
 
 

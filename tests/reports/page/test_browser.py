@@ -106,10 +106,10 @@ def test_heat_map_cell_table_and_history(visit, results, records, nights, find):
             *rates, missing = column(page, 5)
             rates = [float(text.split()[0]) for text in rates]
             assert (rates, missing) == (sorted(rates, reverse=descending), "-")
-        page.fill("[name=filter]", "sglang invalid")
+        choose(page, "only-verdict", "invalid")
         assert column(page, 1) == ["sglang"]
         page.press("#cell-table tbody:not([hidden]) summary", "Enter")
-        page.click("#cell-table tbody:not([hidden]) button")
+        page.click("#cell-table tbody:not([hidden]) button[data-cell]")
         assert "invalid" in page.inner_text("#cell-title")
 
         drawn = traces(page, "history-plot")
@@ -152,7 +152,7 @@ def test_users_text_stays_text_on_a_dark_phone(visit, results, records, nights):
 
 def test_the_tables_need_no_javascript(visit, results, records, find):
     with visit(render(results, records), java_script_enabled=False) as page:
-        assert "vllm leads by" in page.inner_text("#answer")
+        assert "vllm leads in throughput" in page.inner_text("#answer")
         assert len(column(page, 1)) == len(results.cells)
         assert page.locator("select:visible, .plot:visible, button:visible").count() == 0
         assert find("vllm", 1).reproduce not in page.inner_text("#cells")

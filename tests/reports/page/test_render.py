@@ -51,9 +51,9 @@ def test_one_repeat_names_no_leader(duel):
     for cell in duel.cells:
         cell.repeats, cell.intervals = cell.repeats[:1], {}
     answer = section(render(duel), "answer")
-    assert answer.count("one repeat") == 2
+    assert answer.count("One repeat gives no interval") == answer.count("may be noise. Raise") == 1
     assert "leads" not in answer
-    assert "interval" not in answer
+    assert "95%" not in answer
 
 
 @pytest.mark.parametrize(
@@ -145,12 +145,12 @@ def test_a_missing_figure_is_never_zero(duel, find, payload):
     assert set(next(each for each in payload(page)["cells"] if each["id"] == cell.id)["figures"]) == {None}
 
 
-def test_a_colour_for_each_engine_and_a_marker_for_each_label(find):
+def test_a_colour_and_a_marker_for_each_label(find):
     entrants = [("url", "a"), ("url", "b"), ("vllm", "vllm"), ("vllm", "vllm eager"), ("tgi", "tgi")]
     cells = [structs.replace(find("vllm", 1), engine=engine, label=label) for engine, label in entrants]
     a, b, plain, eager, tgi = styles.assign(cells).values()
-    assert plain.colour == eager.colour == styles.assign([find("vllm", 1)])["vllm", 1].colour
-    assert len({a.colour, b.colour, plain.colour, tgi.colour}) == 4
+    assert plain.colour == styles.assign([find("vllm", 1)])["vllm", 1].colour
+    assert len({a.colour, b.colour, plain.colour, eager.colour, tgi.colour}) == 5
     assert len({style.shape for style in (a, b, plain, eager, tgi)}) == 5
 
 
@@ -166,13 +166,15 @@ def test_thinning_keeps_rare_failures_and_spikes(records, find, tmp_path, monkey
     cell = find("vllm", 4)
     trial, raw = read_trial(records[cell.id])
     raw = replace(raw, outcome=np.where(np.arange(32) == 13, Outcome.FAILED, raw.outcome))
-    trial.series = {"waiting": Series(list(range(1000)), [9.0 * (sample == 617) for sample in range(1000)])}
+    trial.series = {
+        "waiting": Series([sample / 1000 for sample in range(1000)], [9.0 * (sample == 617) for sample in range(1000)])
+    }
     monkeypatch.setattr(detail, "MOST_PER_CHART", 8)
     (found,) = detail.details([cell], {cell.id: run_folder.write_trial(tmp_path, trial, raw)})
     timeline, waiting = found["timeline"], found["series"]["waiting"]
     assert len(timeline["number"]) <= 8 == len(waiting["x"])
     assert detail.REQUEST_KINDS[timeline["kind"][timeline["number"].index(14)]] == "failed"
-    assert waiting["x"][np.argmax(waiting["y"])] == 617
+    assert waiting["x"][np.argmax(waiting["y"])] == 0.62
 
 
 def test_distributions_agree_with_the_repeat_that_they_come_from(records, find):

@@ -1,4 +1,4 @@
-"""The first screen: who leads for each model and workload, and what was left out of the ranking."""
+"""Under the standings: who leads on each workload, or a lone engine's best figures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from reports.analysis.ranking import leads
 from reports.analysis.ranking.leads import LATENCY, THROUGHPUT, Lead, Leaders
 from reports.grouping import group_by
 from reports.metrics.resources import device_of
-from reports.results import Capacity, CellResult, value_of
+from reports.results import CellResult, value_of
 from reports.store.records import Finding
 
 MOST_BARS = 8
@@ -35,31 +35,24 @@ class Headline:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Workload:
     model: str
     hardware: str
     data: str
     cells: list[CellResult]
     throughput: Headline | None
     latency: Headline | None
-    notes: list[str]
-    alone: bool  # one engine has all the ranked cells
-    capacities: list[Capacity]
+    leaders: Leaders | None  # None where one engine has all the ranked cells
 
 
-def answers(cells: Sequence[CellResult], capacities: Sequence[Capacity]) -> list[Answer]:
+def workloads(cells: Sequence[CellResult]) -> list[Workload]:
     found = []
     for group in group_by(cells, workload_key).values():
-        ranked = list(filter(is_rankable, group))
-        if standings := leads.leaders(group):
-            headlines, notes = _leads(standings[0], group), standings[0].notes
-        elif ranked:
-            headlines, notes = (_lone_engine(ranked, THROUGHPUT), _lone_engine(ranked, LATENCY)), []
-        else:
-            continue
-        where = group[0].model, device_of(group[0].hardware), group[0].data
-        own = [each for each in capacities if (each.model, device_of(each.hardware), each.data) == where]
-        found.append(Answer(*where, ranked, *headlines, notes, not standings, own))
+        if ranked := list(filter(is_rankable, group)):
+            leaders = next(iter(leads.leaders(group)), None)
+            lone = _lone_engine(ranked, THROUGHPUT), _lone_engine(ranked, LATENCY)
+            where = group[0].model, device_of(group[0].hardware), group[0].data
+            found.append(Workload(*where, ranked, *(_leads(leaders, group) if leaders else lone), leaders))
     return found
 
 
@@ -69,7 +62,7 @@ def warnings(cells: Sequence[CellResult]) -> list[tuple[Finding, list[CellResult
     return [(same[0][0], [cell for _, cell in same]) for same in group_by(pairs, lambda pair: pair[0].code).values()]
 
 
-def _leads(standing: Leaders, group: Sequence[CellResult]) -> tuple[Headline | None, Headline | None]:
+def _leads(leaders: Leaders, group: Sequence[CellResult]) -> tuple[Headline | None, Headline | None]:
     def headline(lead: Lead | None) -> Headline | None:
         if lead is None:
             return None
@@ -78,7 +71,7 @@ def _leads(standing: Leaders, group: Sequence[CellResult]) -> tuple[Headline | N
         absent = {(cell.label, cell.gpus): cell for cell in group if (cell.label, cell.gpus) not in engines}
         return Headline(lead.path, lead.ranked[0], lead, bars, list(absent.values()))
 
-    return headline(standing.throughput), headline(standing.latency)
+    return headline(leaders.throughput), headline(leaders.latency)
 
 
 def _lone_engine(cells: Sequence[CellResult], path: str) -> Headline | None:

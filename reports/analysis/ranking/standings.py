@@ -1,0 +1,203 @@
+"""The standings: every engine against a baseline, over all the workloads that they share."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from reports.analysis.comparability import comparison_groups, split_by_work, substitutes, workload_key
+from reports.analysis.ranking.caveats import finding_notes, precision_notes, unequal_precisions
+from reports.analysis.ranking.confounders import doubt
+from reports.analysis.ranking.leads import LATENCY, THROUGHPUT, Lead, certainty, contests, deciding_lead
+from reports.errors import ReportError
+from reports.grouping import group_by, listed
+from reports.metrics.intervals import single_start
+from reports.metrics.ratios import log_ratio
+from reports.metrics.resources import device_of
+from reports.results import CellResult, Certainty, Results, Standing, StandingRow, metric, value_of
+
+Entrant = tuple[str, int | None]
+"""A label and its number of GPUs."""
+Row = list[CellResult]
+"""One entrant's cell on each workload."""
+
+_WEAKEST_FIRST: tuple[Certainty, ...] = ("too close to call", "one repeat", "single start", "too few requests", "clear")
+
+
+class Margin(NamedTuple):
+    """How many times better one row is than another."""
+
+    ratios: list[float]  # on each workload
+    ratio: float
+    bounds: tuple[float, float] | None
+    verdict: Certainty
+    doubts: list[str]  # what else could account for it
+
+
+def standings(results: Results) -> list[Standing]:
+    """Throughput and latency for each model and kind of hardware. Simulated and dummy-weight cells stand apart."""
+    same_work = [part for group in comparison_groups(results.cells) for part in split_by_work(group)]
+    fields = group_by(same_work, lambda group: (group[0].model, device_of(group[0].hardware), substitutes(group[0])))
+    runs, chosen = (results.run, *results.merged_runs), results.run.baseline
+    given = dict.fromkeys((run.id, engine.label) for run in runs for engine in run.suite.engines)
+    places = {each: place for place, each in enumerate(given)}
+    found = []
+    for groups in fields.values():
+        order = _in_order([cell for group in groups for cell in group], places, chosen)
+        for path in (THROUGHPUT, LATENCY):
+            found += [
+                _standing(leads, order, chosen) for leads in _shared_workloads(contests(groups, path), path, order)
+            ]
+    return found
+
+
+def check_baseline(name: str, results: Results) -> None:
+    if not any(_is_named(name, cell) for cell in results.cells):
+        raise unknown_baseline(name, (cell.label for cell in results.cells))
+
+
+def unknown_baseline(name: str, labels: Iterable[str]) -> ReportError:
+    known = listed([*map(repr, dict.fromkeys(labels))], 30)
+    return ReportError(
+        f"--baseline {name!r} is no engine's label. " + (f"Choose from {known}." if known else "Drop it.")
+    )
+
+
+def _is_named(name: str | None, cell: CellResult) -> bool:
+    """Whether --baseline NAME means this cell's label, to which a merge may have added its run's id."""
+    return name in (cell.label, cell.label.removesuffix(f" ({cell.run_id})"))
+
+
+def entrant(cell: CellResult) -> Entrant:
+    return cell.label, cell.gpus
+
+
+def _in_order(
+    cells: Sequence[CellResult], places: dict[tuple[str, str], int], chosen: str | None
+) -> dict[Entrant, int]:
+    """The chosen baseline first, and then as the engines were given. `places` is by run and label."""
+
+    def precedence(cell: CellResult) -> tuple[bool, bool, int]:
+        own = cell.run_id, cell.label.removesuffix(f" ({cell.run_id})")
+        return cell.label != chosen, not _is_named(chosen, cell), places.get(own, len(places))
+
+    entrants = dict.fromkeys(map(entrant, sorted(cells, key=precedence)))
+    return {each: place for place, each in enumerate(entrants)}
+
+
+def _shared_workloads(groups: Sequence[Row], path: str, order: dict[Entrant, int]) -> Iterator[list[Lead]]:
+    """For the largest set of engines that met the baseline under one load, the lead on each workload where all met.
+
+    Engines that are still without a standing then get further ones in the same way.
+    """
+    rivals = [(members, group) for group in groups if len(members := frozenset(map(entrant, group))) > 1]
+    meetings = Counter(members for members, _ in {(members, workload_key(group[0])): 0 for members, group in rivals})
+    waiting = set[Entrant]().union(*meetings)
+    while waiting:
+        first = min(waiting, key=order.__getitem__)
+        rows = max((each for each in meetings if first in each), key=lambda each: (len(each), meetings[each]))
+        waiting -= rows
+        shared = ([cell for cell in group if entrant(cell) in rows] for members, group in rivals if members >= rows)
+        by_workload = group_by(shared, lambda group: workload_key(group[0])).values()
+        if leads := [lead for loads in by_workload if (lead := deciding_lead(loads, path))]:
+            yield leads
+
+
+def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | None) -> Standing:
+    path, per_gpu = leads[0].path, leads[0].ratio.per_gpu
+    cells = [cell for lead in leads for cell in lead.ranked]
+    rows = sorted(group_by(cells, entrant).values(), key=lambda row: order[entrant(row[0])])
+    baseline = rows[0]
+    margins = sorted(((_margin(row, baseline, path, per_gpu), row) for row in rows), key=lambda pair: -pair[0].ratio)
+    over_others = {entrant(row[0]): _margin(margins[0][1], row, path, per_gpu) for _, row in margins[1:]}
+    too_close = {other for other, margin in over_others.items() if margin.verdict == "too close to call"}
+    wins, precisions = Counter(entrant(lead.ranked[0]) for lead in leads), unequal_precisions(cells)
+    doubts = (each for margin in (*over_others.values(), *(margin for margin, _ in margins)) for each in margin.doubts)
+    first = baseline[0]
+    stand_in = [f"{chosen} is not ranked here, so {first.label} is the baseline."]
+    return Standing(
+        model=first.model,
+        metric="latency" if path == LATENCY else "throughput",
+        hardware=device_of(first.hardware) if per_gpu else first.hardware,
+        per_gpu=per_gpu,
+        baseline=first.label,
+        workloads=len(leads),
+        data=[cell.data for cell in baseline],
+        rows=[
+            StandingRow(
+                label=row[0].label,
+                engine=row[0].engine,
+                gpus=row[0].gpus,
+                precision=precisions.get(row[0].label),
+                ratio=margin.ratio,
+                low=margin.bounds and margin.bounds[0],
+                high=margin.bounds and margin.bounds[1],
+                worst=min(margin.ratios),
+                best=max(margin.ratios),
+                wins=wins[entrant(row[0])],
+                too_close=entrant(row[0]) in too_close,
+                ratios=margin.ratios,
+            )
+            for margin, row in margins
+        ],
+        verdict=min((margin.verdict for margin in over_others.values()), key=_WEAKEST_FIRST.index),
+        caveats=[
+            *(stand_in if chosen and not _is_named(chosen, first) else []),
+            *(f"{each}." for each in dict.fromkeys(doubts)),
+            *precision_notes(cells),
+            *_mixed_settings(rows),
+            *finding_notes(cells).values(),
+        ],
+    )
+
+
+def _margin(row: Row, other: Row, path: str, per_gpu: bool) -> Margin:
+    above, below = (other, row) if path == LATENCY else (row, other)
+    pairs = zip(above, below, strict=True)
+    ratios = [(value_of(top, path, per_gpu) or 1) / (value_of(bottom, path, per_gpu) or 1) for top, bottom in pairs]
+    overall = geometric_mean(ratios)
+    shared = any(len(cell.repeats) > 1 and single_start(cell) for cell in (*row, *other))
+    bounds = None if shared else _bounds(above, below, path, overall)
+    if row is other:
+        return Margin(ratios, 1.0, bounds and (1.0, 1.0), "too close to call", [])
+    ahead, behind = (row, other) if overall >= 1 else (other, row)
+    reasons = (doubt(*pair, path, max(overall, 1 / overall)) for pair in zip(ahead, behind, strict=True))
+    doubts = list(filter(None, reasons))
+    requests = min(sum(cell.metrics.e2e_ms.n for cell in side) for side in (row, other))
+    low, high = bounds or (None, None)
+    verdict = "single start" if shared else certainty(low, high, requests, path)
+    return Margin(ratios, overall, bounds, "too close to call" if doubts else verdict, doubts)
+
+
+def _bounds(above: Row, below: Row, path: str, overall: float) -> tuple[float, float] | None:
+    """One start of a server serves all the workloads, and moves them together. So the starts are the sample."""
+    tops, bottoms = _starts(above, path), _starts(below, path)
+    if min(len(tops), len(bottoms)) < 2:
+        return None
+    pairs = [(top, bottoms[requests]) for requests, top in tops.items() if requests in bottoms]
+    if (estimate := log_ratio([*tops.values()], [*bottoms.values()], pairs)) is None:
+        return None
+    scale = (below[0].gpus or 1) / (above[0].gpus or 1)
+    low, high = (scale * math.exp(min(bound, 50)) for bound in estimate.bounds())
+    return min(low, overall), max(high, overall)
+
+
+def _starts(row: Row, path: str) -> dict[Hashable, float]:
+    """The geometric mean over the workloads of each repeat that has them all, keyed by the requests that it got."""
+    figures = (
+        (repeat.repeat, repeat.selection or cell.run_id, value)
+        for cell in row
+        for repeat in cell.repeats
+        if (value := metric(repeat.metrics, path))
+    )
+    return {
+        (number, *(requests for _, requests, _ in own)): geometric_mean(value for _, _, value in own)
+        for number, own in group_by(figures, lambda figure: figure[0]).items()
+        if len(own) == len(row)
+    }
+
+
+def _mixed_settings(rows: Iterable[Row]) -> list[str]:
+    mixed = [row[0].label for row in rows if any(cell.settings != row[0].settings for cell in row)]
+    return [f"Merged from runs with different settings: {listed(mixed)}."] if mixed else []

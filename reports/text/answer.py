@@ -1,0 +1,205 @@
+"""The one answer with which the page opens, and with which the terminal and Markdown end."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reports.analysis.comparability import is_rankable
+from reports.analysis.ranking.caveats import UNEQUAL_PRECISION, finding_notes, precision_notes
+from reports.analysis.ranking.leads import Leaders
+from reports.analysis.ranking.standings import entrant, standings
+from reports.grouping import group_by, listed
+from reports.metrics.resources import device_of
+from reports.results import CellResult, Results, Standing, StandingRow
+from reports.text import lone_engine
+from reports.text.formatting import MISSING, counted
+
+UNNAMED = ("url", "command", "unknown")
+"""These names do not say which engine it is."""
+HEADER = ("engine", "overall", "95% interval", "worst", "best", "wins")
+_UNSURE = {
+    "one repeat": "One repeat gives no interval, so a gap may be noise. Raise --repeats.",
+    "single start": "The repeats shared one server, so there is no interval across fresh ones, and a gap may be noise.",
+    "too few requests": "Under 10 requests are too few to call a lead. Raise --requests or --duration.",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """The answer for one model on one kind of hardware."""
+
+    model: str
+    hardware: str
+    sentence: str
+    standings: Sequence[Standing] = ()  # those that the sentence is about: one for each metric, at most
+    further: Sequence[Standing] = ()  # for the engines that those leave out
+    meaning: Sequence[str] = ()  # of a lone engine's figures
+
+
+class Caveat(NamedTuple):
+    text: str
+    where: str  # the models or workloads that it applies to; empty if that is all of them
+    has_banner: bool = False
+
+
+class _Clause(NamedTuple):
+    subject: str  # with its verb
+    rest: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    parts: list[Part]
+    caveats: list[Caveat]  # each only once
+    next_steps: list[lone_engine.Step]
+
+
+def answer(results: Results, leaders: Sequence[Leaders]) -> Answer:
+    """`leaders` are those of the results' cells."""
+    ranked = group_by(standings(results), lambda each: (each.model, device_of(each.hardware)))
+    fields = group_by(filter(is_rankable, results.cells), lambda cell: (cell.model, device_of(cell.hardware)))
+    parts = [_part(*where, cells, ranked.get(where, [])) for where, cells in fields.items()]
+    alone = bool(parts) and all(part.meaning for part in parts)
+    return Answer(
+        parts=sorted(parts, key=lambda part: not part.standings),
+        caveats=_caveats(parts, results, leaders),
+        next_steps=lone_engine.next_steps(next(iter(fields.values())), results) if alone else [],
+    )
+
+
+def describe_standing(standing: Standing) -> str:
+    """The heading of its picture or table."""
+    name = "Output throughput" if standing.metric == "throughput" else "Median end-to-end latency"
+    return (
+        f"{name}{' per GPU' if standing.per_gpu else ''}: times as fast as {name_of(baseline_of(standing), standing)}, "
+        + (f"over {standing.workloads} workloads" if standing.workloads > 1 else f"on {standing.data[0]}")
+    )
+
+
+def baseline_of(standing: Standing) -> StandingRow:
+    return next(row for row in standing.rows if row.label == standing.baseline and set(row.ratios) == {1})
+
+
+def table_rows(standing: Standing) -> Iterator[list[str]]:
+    """Under HEADER."""
+    for row in standing.rows:
+        interval = MISSING if row.low is None else f"{row.low:.2f} to {row.high:.2f}"
+        figures = [f"{row.ratio:.2f}x", interval, f"{row.worst:.2f}x", f"{row.best:.2f}x"]
+        shown = ["baseline", "", "", ""] if row is baseline_of(standing) else figures
+        yield [name_of(row, standing), *shown, str(row.wins)]
+
+
+def placed_sentence(part: Part, whole: Answer) -> str:
+    """The part's sentence, after its model and hardware if there are other parts."""
+    return f"{part.model}, {part.hardware}: {part.sentence}" if whole.parts[1:] else part.sentence
+
+
+def describe_caveat(caveat: Caveat) -> str:
+    return f"{caveat.text} [{caveat.where}]" if caveat.where else caveat.text
+
+
+def engine_behind(label: str, engine: str) -> str:
+    """The engine's name, where the label does not give it away."""
+    return "" if engine in UNNAMED or engine.lower() in label.lower() else engine
+
+
+def split_label(label: str) -> tuple[str, str]:
+    """The label as the user gave it, and, if a merge added its run's id, the end of that."""
+    merged = re.fullmatch(r"(.*) \(\d{8}-\d{6}-(\w+)\)", label)
+    return (merged[1], f"run {merged[2]}") if merged else (label, "")
+
+
+def name_of(row: StandingRow, standing: Standing) -> str:
+    label, run = split_label(row.label)
+    details = [
+        engine_behind(label, row.engine),
+        counted(row.gpus, "GPU") if standing.per_gpu and row.gpus else "",
+        row.precision if row.precision and row.precision not in label else "",
+        run,
+    ]
+    return f"{label} ({', '.join(filter(None, details))})" if any(details) else label
+
+
+def _part(model: str, hardware: str, cells: Sequence[CellResult], own: list[Standing]) -> Part:
+    if own:
+        by_metric = group_by(own, lambda standing: standing.metric).values()
+        firsts, further = [same[0] for same in by_metric], [each for same in by_metric for each in same[1:]]
+        return Part(model, hardware, _sentence(firsts), standings=firsts, further=further)
+    if len(set(map(entrant, cells))) > 1:
+        return Part(model, hardware, "No two engines can be ranked against each other.")
+    sentence, *meaning = lone_engine.meaning(cells)
+    return Part(model, hardware, sentence, meaning=meaning)
+
+
+def _sentence(standings: Sequence[Standing]) -> str:
+    """From the standing in throughput, in latency, or both. An engine that tops both is named once."""
+    clauses = [_clause(standing) for standing in standings]
+    subjects = {clause.subject for clause in clauses}
+    if len(clauses) == 2 and len(subjects) == 1:
+        text = f"{clauses[0].subject} {clauses[0].rest}, and {clauses[1].rest}"
+    else:
+        text = "; ".join(f"{clause.subject} {clause.rest}" for clause in clauses)
+    unsure = [each.metric for each in standings if each.verdict in _UNSURE]
+    return text + (f"; {'either gap' if unsure[1:] else f'the gap in {unsure[0]}'} may be noise." if unsure else ".")
+
+
+def _clause(standing: Standing) -> _Clause:
+    first, baseline = standing.rows[0], baseline_of(standing)
+    what = standing.metric + (" per GPU" if standing.per_gpu else "")
+    if standing.verdict == "too close to call":
+        close = [name_of(row, standing) for row in standing.rows if row is first or row.too_close]
+        named = (
+            f"{', '.join(close[:-1])} and {close[-1]}" if len(close) < 4 else f"{close[0]} and {len(close) - 1} others"
+        )
+        beaten = first is not baseline and not baseline.too_close
+        margin = f", the first {first.ratio:.2f}x as fast as {name_of(baseline, standing)}" if beaten else ""
+        return _Clause(f"{named} are too close to call", f"in {what}{margin}")
+    rival = standing.rows[1] if first is baseline else baseline
+    margin = f"{first.ratio / rival.ratio:.2f}x as fast as {name_of(rival, standing)}"
+    margin += " at unequal precision" if first.precision != rival.precision else ""
+    verb = "leads" if standing.verdict == "clear" else "is ahead"
+    return _Clause(f"{name_of(first, standing)} {verb}", f"in {what}, {margin}")
+
+
+def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]) -> list[Caveat]:
+    """Those of the standings, and of each workload's leads. One that recurs is given once, with where it applies."""
+    rankable = list(filter(is_rankable, results.cells))
+    # Each standing has these for its own cells. Here they are said once, for all cells.
+    restated = (UNEQUAL_PRECISION, *(f"{kind.lead_note}:" for kind in finding_notes(rankable)))
+    several = len(parts) > 1
+    placed: list[tuple[str, str]] = []
+    for part in parts:
+        own = [each for each in leaders if (each.model, each.hardware) == (part.model, part.hardware)]
+        leads = [lead for each in own for lead in (each.throughput, each.latency) if lead]
+        verdicts = [each.verdict for each in (*part.standings, *part.further)] + [lead.ratio.verdict for lead in leads]
+        texts = [
+            text for each in (*part.standings, *part.further) for text in each.caveats if not text.startswith(restated)
+        ]
+        texts += [_UNSURE[verdict] for verdict in verdicts if verdict in _UNSURE]
+        texts += precision_notes([cell for lead in leads for cell in lead.ranked])
+        placed += [(text, part.model if several else "") for text in (*texts, *_left_out(part, results, own))]
+        placed += [(note, f"{part.model} {each.data}" if several else each.data) for each in own for note in each.notes]
+    everywhere = {part.model for part in parts} if several else {cell.data for cell in rankable}
+    caveats = []
+    for text, pairs in group_by(placed, lambda pair: pair[0]).items():
+        places = dict.fromkeys(place for _, place in pairs)
+        caveats.append(Caveat(text, "" if places.keys() >= everywhere else listed([*places])))
+    return [*(Caveat(note, "", bool(kind.banner)) for kind, note in finding_notes(rankable).items()), *caveats]
+
+
+def _left_out(part: Part, results: Results, leaders: Sequence[Leaders]) -> Iterator[str]:
+    """The engines that have no row, and the workloads that were ranked for only some of the rows."""
+    cells = (c for c in results.cells if (c.model, device_of(c.hardware)) == (part.model, part.hardware))
+    ran = dict.fromkeys([*(c.label for c in cells), *(f.label for f in results.failures if f.model == part.model)])
+    absent, partial = [], []
+    for metric, same in group_by((*part.standings, *part.further), lambda standing: standing.metric).items():
+        rows, used = {r.label for each in same for r in each.rows}, {name for each in same for name in each.data}
+        if labels := [label for label in ran if label not in rows]:
+            absent.append((listed(labels), metric))
+        if names := [each.data for each in leaders if getattr(each, metric) and each.data not in used]:
+            partial.append((listed(names), metric))
+    for reason, pairs in (("no valid, comparable cell", absent), ("not every engine is ranked there", partial)):
+        for named, alike in group_by(pairs, lambda pair: pair[0]).items():
+            which = "" if alike[1:] else f" in {alike[0][1]}"
+            yield f"The standings{which} leave out {named}: {reason}."
