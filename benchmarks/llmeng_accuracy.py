@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from engines.llmeng.api.text import load_tokenizer
 from engines.llmeng.config import find_model, read_config
 from engines.llmeng.loading.runners import load_runners
-from engines.llmeng.loop import Engine, make_scheduler
+from engines.llmeng.loop import Engine, make_engine
 from engines.llmeng.messages import Generate, Sampling, Token
 from engines.llmeng.scheduling.blocks import BlockPool
 from engines.llmeng.settings import parse_flags
@@ -64,7 +64,7 @@ def main(text: Path, exact: str, flags: list[str]) -> None:
         sys.exit(f"{text} must have at least {PREFIX + PASSAGES * PASSAGE} tokens")
     passages = [tokens[PREFIX + n * PASSAGE :][:PASSAGE] for n in range(PASSAGES)]
     settings, (runner, *drafts) = load_runners(asked, read_config(folder), folder)
-    engine = Engine(make_scheduler(settings, BlockPool(runner.cache.blocks, runner.cache.block_size), *drafts), runner)
+    engine = make_engine(settings, BlockPool(runner.cache.blocks, runner.cache.block_size), runner, *drafts)
     types = torch.float32, torch.bfloat16
     models = [AutoModelForCausalLM.from_pretrained(exact, dtype=each).to(settings.device) for each in types]
 

@@ -26,18 +26,22 @@ from engines.llmeng.messages import (
     frame,
 )
 from engines.llmeng.scheduling.blocks import BlockPool
-from engines.llmeng.scheduling.guide import Grammars
+from engines.llmeng.scheduling.grammars import Grammars
 from engines.llmeng.scheduling.scheduler import Owner, Scheduler
 from engines.llmeng.settings import Settings, StartError
-from engines.llmeng.speculation import ModelDrafter, NgramDrafter, SpeculativeScheduler
+from engines.llmeng.speculation.draft import DraftCache, DraftModel
+from engines.llmeng.speculation.ngram import Ngrams
+from engines.llmeng.speculation.payoff import Payoff
+from engines.llmeng.speculation.speculator import Speculator
 
 
 class Engine:
     """A scheduler and an executor, with at most one batch in flight between steps."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor, speculator: Speculator | None = None) -> None:
         self.scheduler = scheduler
         self._executor = executor
+        self._speculator = speculator
         self._in_flight: tuple[list[Owner], Callable[[], Sampled]] | None = None
 
     @property
@@ -45,10 +49,29 @@ class Engine:
         return self._in_flight is None and self.scheduler.idle
 
     def step(self) -> list[Token]:
+        """The forward pass starts at once. While it runs, the last batch's tokens arrive and give its constraints."""
+        speculator = self._speculator
         batch, owners = self.scheduler.schedule()
-        due = [self._in_flight, (owners, self._executor.launch(batch)) if batch else None]
-        self._in_flight = due.pop() if self._executor.overlaps and self.scheduler.plans_ahead else None
-        return [token for owners, wait in filter(None, due) for token in self.scheduler.update(owners, wait())]
+        if not batch:
+            return self._collect()
+        guesses = speculator.guess(batch, owners) if speculator else dict[int, list[int]]
+        wait = self._executor.launch(batch)
+        tokens = self._collect()
+        if any(chunk.constrained for chunk in batch):
+            self._executor.constrain(self.scheduler.constraints(batch, owners, guesses()))
+        self._in_flight = owners, wait
+        if not self._executor.overlaps or (speculator and speculator.needs_tokens):
+            tokens += self._collect()
+        return tokens
+
+    def _collect(self) -> list[Token]:
+        if self._in_flight is None:
+            return []
+        (owners, wait), self._in_flight = self._in_flight, None
+        sampled = wait()
+        if self._speculator:
+            self._speculator.finished(sampled)
+        return self.scheduler.update(owners, sampled)
 
 
 class Channel:
@@ -70,13 +93,21 @@ class Channel:
         self._socket.sendall(frame(report))
 
 
-def make_scheduler(
-    settings: Settings, pool: BlockPool, draft: Executor | None = None, *, grammars: Grammars | None = None
-) -> Scheduler:
+def make_engine(
+    settings: Settings,
+    pool: BlockPool,
+    executor: Executor,
+    draft: Executor | None = None,
+    *,
+    grammars: Grammars | None = None,
+    always_guess: bool = False,
+) -> Engine:
+    scheduler = Scheduler(settings, pool, grammars)
     if not settings.draft_tokens:
-        return Scheduler(settings, pool, grammars)
-    drafter = ModelDrafter(draft, settings.max_batch_tokens) if draft else NgramDrafter()
-    return SpeculativeScheduler(settings, pool, drafter, grammars)
+        return Engine(scheduler, executor)
+    proposer = DraftModel(draft, DraftCache(pool.block_size, settings.max_batch_tokens)) if draft else Ngrams()
+    payoff = None if always_guess or settings.forced_acceptance is not None else Payoff()
+    return Engine(scheduler, executor, Speculator(settings, scheduler, proposer, payoff))
 
 
 def run(engine: Engine, channel: Channel) -> None:
@@ -110,11 +141,12 @@ def main(channel: Channel) -> None:
         channel.send(Refused(str(error)))
         return
     pool = BlockPool(runner.cache.blocks, runner.cache.block_size)
+    grammars = Grammars(Path(start.folder), start.config)
+    grammars.index_vocabulary()
     gc.freeze()  # A full collection that walks torch's objects would stall every stream.
     with profiled(Leader(runner, followers) if followers else runner, settings.profile) as executor:
         channel.send(Ready(settings, pool.count * pool.block_size))
-        grammars = Grammars(Path(start.folder), start.config)
-        run(Engine(make_scheduler(settings, pool, *drafts, grammars=grammars), executor), channel)
+        run(make_engine(settings, pool, executor, *drafts, grammars=grammars), channel)
 
 
 if __name__ == "__main__":

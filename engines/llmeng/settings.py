@@ -43,6 +43,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache: str = "auto"
     profile: str | None = None
     speculative: str = "none"  # or ngram:TOKENS, or draft:TOKENS:MODEL
+    forced_acceptance: float | None = None
     tensor_parallel: int = 1
     nnodes: int = 1
     node_rank: int = 0
@@ -117,6 +118,9 @@ def parse_flags(arguments: list[str]) -> Settings:
     add("--kv-cache", choices=("auto", "fp8", *PACKED_CACHES), help="int4 and int2 turn the prefix cache off")
     add("--profile", metavar="FILE", help="write a PyTorch profiler trace of the first steps, for Perfetto")
     add("--speculative", type=_speculation, metavar="HOW", help="ngram[:TOKENS], or draft:TOKENS:MODEL")
+    add(
+        "--forced-acceptance", type=float, metavar="RATE", help="accept this share of guesses, right or not: for timing"
+    )
     add("--tensor-parallel", type=_count, metavar="RANKS", help="split the model over so many GPUs or processes")
     add("--nnodes", type=_count, help="machines that share the ranks equally (default 1)")
     add("--node-rank", type=int, help="this machine's number; node 0 serves the API (default 0)")
@@ -135,6 +139,8 @@ def parse_flags(arguments: list[str]) -> Settings:
         parser.error("--tensor-parallel must be a multiple of --nnodes, and --node-rank from 0 to one below --nnodes")
     if "memory_fraction" in given and not 0 < settings.memory_fraction <= 1:
         parser.error("--memory-fraction must be above 0 and at most 1")
+    if settings.forced_acceptance is not None and not (settings.draft_tokens and 0 <= settings.forced_acceptance <= 1):
+        parser.error("--forced-acceptance must be from 0 to 1, and needs --speculative")
     if settings.profile is not None:
         trace = Path(settings.profile)
         if trace.is_dir() or not os.access(trace.parent, os.W_OK):

@@ -28,6 +28,15 @@ def make_config():
 
 
 @pytest.fixture
+def one_thread():
+    """On a busy machine, threads that wait for each other would dwarf a tiny model's steps."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def triton_ops(monkeypatch):
     """Makes the ops of a GPU. Their kernels are compiled if there is one, and interpreted everywhere else."""
     monkeypatch.setenv("TRITON_INTERPRET", INTERPRET)
@@ -64,11 +73,13 @@ def make_requests():
 @pytest.fixture(scope="session")
 def generate():
     """Run requests to their end, and return each one's tokens and the scheduler's last figures."""
-    from engines.llmeng.loop import Engine, make_scheduler
+    from engines.llmeng.loop import make_engine
     from engines.llmeng.scheduling.blocks import BlockPool
 
     def run(executor, settings, requests, blocks, block_size, arrive_every=0, draft=None, grammars=None):
-        engine = Engine(make_scheduler(settings, BlockPool(blocks, block_size), draft, grammars=grammars), executor)
+        engine = make_engine(
+            settings, BlockPool(blocks, block_size), executor, draft, grammars=grammars, always_guess=True
+        )
         outputs = {request.request: [] for request in requests}
         arrivals = [(index * arrive_every, request) for index, request in enumerate(requests)]
         for step in range(100_000):

@@ -1,6 +1,7 @@
 """Each fast path against the float32 reference, step by step, on random weights."""
 
 import gc
+import json
 from array import array
 from dataclasses import is_dataclass, replace
 from pathlib import Path
@@ -9,19 +10,21 @@ import msgspec
 import pytest
 import torch
 
-from engines.llmeng.batch import Chunk
+from engines.llmeng.batch import Chunk, Constraints
 from engines.llmeng.config import DeltaNet, Experts, Quantization
 from engines.llmeng.hybrid.weights import build_hybrid
 from engines.llmeng.loading.formats import cache_format, reference_ops, weight_format
 from engines.llmeng.loading.memory import GPU_OVERHEAD, weight_bytes, working_bytes
 from engines.llmeng.loading.runners import load_runners
-from engines.llmeng.messages import Generate, Sampling
+from engines.llmeng.messages import Generate, Rules, Sampling
 from engines.llmeng.model.cache import CacheFormat
 from engines.llmeng.model.checkpoint import random_source
 from engines.llmeng.model.decoder import forward
-from engines.llmeng.model.inputs import Inputs, Shape
+from engines.llmeng.model.inputs import Inputs, Shape, as_rows
 from engines.llmeng.model.matrices import Matrix, WeightFormat
+from engines.llmeng.model.tails import Tails
 from engines.llmeng.model.weights import Reader, build_weights
+from engines.llmeng.scheduling.grammars import Grammars
 from engines.llmeng.settings import Settings
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -107,20 +110,26 @@ class Checked:
         self.errors, self.roundings, self.routes = [], [], []
 
     def launch(self, batch):
-        shape = Shape.of(batch)
-        inputs = Inputs.view(torch.frombuffer(self.runner.pack(batch, shape), dtype=torch.int32).cuda(), shape)
+        rows = as_rows(batch)
+        shape = Shape.of(rows)
+        inputs = Inputs.view(torch.frombuffer(self.runner.pack(rows, shape), dtype=torch.int32).cuda(), shape)
+        Tails.place(self.runner.tails, inputs)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             for *_, cache in self.references:
                 cache.last_tokens.copy_(self.runner.cache.last_tokens)
             exact, rounded = (forward(*reference, inputs) for reference in self.references)
         wait = self.runner.launch(batch)
-        logits = self.runner.ops.all_logits[: len(batch)].float()
+        logits = self.runner.ops.all_logits[: len(rows)].float()
         self.errors.append((logits - exact).norm(dim=1) / exact.norm(dim=1))
         self.roundings.append((rounded - exact).norm(dim=1) / exact.norm(dim=1))
-        self.routes.append((len(batch), self.runner.route(batch)[0]))
-        for chunk, row, token in zip(batch, logits, wait().tokens, strict=True):
-            assert chunk.sampling.temperature or chunk.banned or token == row.argmax()
+        self.routes.append((len(rows), self.runner.route(rows)[0]))
+        if not any(chunk.constrained or chunk.guesses for chunk in batch):
+            for chunk, row, token in zip(batch, logits, wait().tokens, strict=True):
+                assert chunk.sampling.temperature or token == row.argmax()
         return wait
+
+    def constrain(self, constraints):
+        self.runner.constrain(constraints)
 
     def assert_within_rounding(self):
         errors, roundings = torch.cat(self.errors), torch.cat(self.roundings)
@@ -291,18 +300,63 @@ def test_experts_and_delta_nets_in_graphs(sizes, quantization, make_config, make
     assert checked.settings.eager or all(route in checked.runner.graphs for _, route in checked.routes)
 
 
-@pytest.mark.parametrize(("quantization", "kv_cache"), [(Quantization(), "auto"), (FP8, "fp8")], ids=str)
-def test_guesses_are_checked_in_graphs(quantization, kv_cache, make_config, make_requests, generate):
+@pytest.mark.parametrize(
+    ("model", "quantization", "kv_cache", "megakernel"),
+    [
+        ("smollm2", Quantization(), "auto", "off"),
+        pytest.param("qwen3-8b", Quantization(), "auto", "on", marks=ON_HOPPER),
+        pytest.param("smollm2", FP8, "fp8", "on", marks=ON_HOPPER),
+    ],
+    ids=str,
+)
+def test_guesses_are_checked_in_graphs(model, quantization, kv_cache, megakernel, make_config, make_requests, generate):
     """The model drafts for itself, so only rounding can make a guess wrong."""
-    config = make_config(**MODELS["smollm2"], vocab=5003, quantization=quantization)
-    settings = make_settings(speculative="draft:3:itself", kv_cache=kv_cache, max_running=4, max_batch_tokens=256)
+    config = make_config(**MODELS[model], vocab=5003, quantization=quantization)
+    changes = {"kv_cache": kv_cache, "megakernel": megakernel, "max_running": 8, "max_batch_tokens": 256}
+    settings = make_settings(speculative="draft:3:itself", **changes)
     checked, draft = Checked(config, settings, 20), Checked(config, settings, 20)
-    requests = make_requests([(300, 40), (50, 90), (1, 20)], config.vocab)
+    draft.runner.draft_for(checked.runner)
+    requests = make_requests([(300, 40), (50, 150), (1, 20)], config.vocab)
     requests[1].sampling = Sampling(1.0, seed=1)
-    _, stats = generate(checked, checked.settings, requests, 20, BLOCK, draft=draft)
+    outputs, stats = generate(checked, checked.settings, requests, 20, BLOCK, draft=draft)
     checked.assert_within_rounding()
     draft.assert_within_rounding()
     assert stats.accepted_tokens > stats.draft_tokens / (2 if kv_cache == "auto" else 4)
+    assert (4, megakernel == "on") in {(rows, route.megakernel) for rows, route in checked.routes}
+    ahead, _ = generate(checked.runner, checked.settings, requests, 20, BLOCK, draft=draft.runner)
+    assert ahead == outputs  # Now nothing waits for the GPU between steps.
+
+
+@pytest.mark.parametrize("speculative", ["none", "ngram:3", "draft:3:itself"])
+def test_schemas_and_penalties_hold_with_a_batch_in_flight(
+    speculative, make_config, generate, byte_tokenizer, tmp_path
+):
+    from llguidance import LLMatcher
+
+    byte_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = msgspec.structs.replace(make_config(**MODELS["smollm2"], vocab=5003), eos_ids=(256,))
+    settings = make_settings(speculative=speculative, max_running=12, max_batch_tokens=64)
+    checked = Checked(config, settings, 30)
+    draft = Checked(config, settings, 30).runner if settings.draft_model else None
+    if draft:
+        draft.draft_for(checked.runner)
+
+    def request(n):
+        schema = {"type": "array", "items": {"enum": [n, "x"]}, "minItems": 2 + 3 * n, "maxItems": 2 + 3 * n}
+        rules = Rules(
+            0.1, 0.1, 1.1, 0.001, grammar=LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
+        )
+        return Generate(n, [n] * 9, 200, Sampling(n % 2, top_p=0.9, seed=n), stop_ids=(256,), rules=rules)
+
+    requests = [*map(request, range(11)), Generate(11, [1], 30, rules=Rules(logit_bias={7: 100}))]
+    grammars = Grammars(tmp_path, config)
+    (*lists, biased), stats = generate(checked.runner, checked.settings, requests, 30, BLOCK, 0, draft, grammars)
+    for n, tokens in enumerate(lists):
+        written = json.loads(byte_tokenizer.decode([token.id for token in tokens]))
+        assert (len(written), tokens[-1].finish_reason) == (2 + 3 * n, "stop")
+        assert set(written) <= {n, "x"}
+    assert [token.id for token in biased] == [7] * 30
+    assert (stats.draft_tokens > 0) == (speculative != "none")
 
 
 def test_collectives_in_graphs(make_config, make_requests, generate, monkeypatch):
@@ -328,8 +382,10 @@ def test_the_largest_steps_take_the_memory_that_was_set_aside(model, quantizatio
     asked = Settings(model="", dummy_weights=True, max_context=128, quantization=quantization, megakernel="off")
     settings, (runner,) = load_runners(asked, config, Path())
     for size in (32, 1, 20, 27):
-        batch = [Chunk([1] * size, 0, array("i", [n]), n, Sampling(logprobs=20), (5,)) for n in range(256)]
-        runner.launch(batch)()
+        batch = [Chunk([1] * size, 0, array("i", [n]), n, Sampling(logprobs=20), constrained=True) for n in range(256)]
+        wait = runner.launch(batch)
+        runner.constrain(Constraints([], list(range(256)), b"U" * (256 * config.vocab // 8)))
+        wait()
     config = runner.ops.config
     working = torch.cuda.memory_reserved() - before - weight_bytes(settings, config) - runner.cache.kv.nbytes
     assert working_bytes(settings, config) / 2 < working < working_bytes(settings, config) + GPU_OVERHEAD / 2

@@ -8,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from engines.llmeng.batch import PENDING, Chunk
+from engines.llmeng.batch import HELD, PENDING, Chunk
 from engines.llmeng.config import DeltaNet, Experts
 from engines.llmeng.fp8.format import Fp8Cache
 from engines.llmeng.hybrid.delta import Recurrent
@@ -16,9 +16,11 @@ from engines.llmeng.loading.formats import reference_ops
 from engines.llmeng.messages import Sampling
 from engines.llmeng.model import sharing
 from engines.llmeng.model.cache import CacheFormat
-from engines.llmeng.model.inputs import Inputs, Shape, pack
+from engines.llmeng.model.constraints import Constrainer
+from engines.llmeng.model.inputs import Inputs, Shape, as_rows, pack
 from engines.llmeng.model.matrices import Matrix, WeightFormat
 from engines.llmeng.model.ops import lowest_kept
+from engines.llmeng.model.tails import Tails
 from engines.llmeng.model.weights import rotary_table
 
 GPU = torch.cuda.is_available()
@@ -60,8 +62,8 @@ def chunks(spans):
     return [Chunk([1] * n, start, tables[seat], seat, Sampling()) for seat, (start, n) in enumerate(spans)]
 
 
-def upload(batch, padding=0, shared=None):
-    shape = Shape(*(size + padding for size in Shape.of(batch)[:4]), shared is not None)
+def upload(batch, padding=0, shared=None, span=1):
+    shape = Shape(*(size + padding for size in Shape.of(batch)[:4]), shared is not None, span)
     packed = torch.frombuffer(pack(batch, shape, BLOCK, BLOCKS * BLOCK, SEATS, shared), dtype=torch.int32)
     return Inputs.view(packed.to(DEVICE), shape)
 
@@ -307,3 +309,68 @@ def test_draws_follow_the_distribution_and_the_seed(make_config, both_ops, which
     assert draw(ops, logits, samplings[10:30]) == tokens[10:30]
     assert draw(ops, logits, samplings[10:30], position=1) != tokens[10:30]
     assert set(draw(ops, logits, [Sampling(100.0, top_k=2, seed=seed) for seed in range(8)])) == {3, 2050}
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "span", "kind"),
+    [
+        (6, 2, 24, 3, CacheFormat),
+        pytest.param(32, 8, 128, 4, CacheFormat, marks=ON_GPU),
+        pytest.param(16, 2, 128, 4, Fp8Cache, marks=ON_GPU),
+    ],
+)
+def test_guesses_attend_in_one_pass(make_config, both_ops, dtype, heads, kv_heads, dim, span, kind):
+    config = make_config(heads=heads, kv_heads=kv_heads, head_dim=dim)
+    fast, reference = (ops.attention for ops in both_ops(config, dtype, cache=kind))
+    whole = chunks([(382, 3), (0, 1), (62, 7), (130, 1), (1, 2), (70, 9)])
+    batch = [Chunk([1], c.start, c.blocks, c.seat, c.sampling, guesses=c.tokens[1:]) for c in whole[:-1]] + whole[-1:]
+    cache = torch.full((2, kv_heads, (BLOCKS + 1) * BLOCK, dim), torch.nan, dtype=dtype, device=DEVICE)
+    for chunk in whole:
+        slots = [chunk.blocks[at // BLOCK] * BLOCK + at % BLOCK for at in range(chunk.start + len(chunk.tokens))]
+        cache[:, :, slots] = noise(2, kv_heads, len(slots), dim, dtype=dtype)
+    cache, tokens = fast.format.encode(cache), Shape.of(whole).tokens
+    queries = (2 * noise(tokens + 3, heads + 2 * kv_heads, dim, dtype=dtype))[:, :heads]
+    expected = reference.attend(queries[:tokens].float(), cache.float(), upload(whole))
+    for padding in (0, 3):
+        inputs = upload(as_rows(batch), padding, span=span)
+        assert_close(fast.attend(queries, cache, inputs)[:tokens], expected, dtype)
+    assert sum(part == 0 < parts for _, part, parts in inputs.pieces[:-3].unfold(0, 3, 3).tolist()) == 4 + -(-7 // span)
+
+
+@pytest.mark.parametrize("sure", [False, True])
+def test_held_tokens_are_placed_and_guesses_accepted(make_config, triton_ops, sure):
+    from engines.llmeng.cuda.tails import TritonTails
+
+    batch = chunks([(60, 9), (5, 9), (20, 9), (30, 9), (0, 9), (40, 5)])
+    held = [HELD - 1, HELD - 2, HELD - 3]
+    firsts, guesses = [HELD, HELD + 1, HELD, 7, PENDING], [held, [HELD], held, [8, 9], []]
+    for chunk, first, own in zip(batch, firsts, guesses, strict=False):
+        chunk.tokens, chunk.guesses = [first], own
+    plan = [(0, 3, -1), (4, 1, 1), (6, 3, 2), (10, 2, -1), (13, 0, -1), (14, 0, -1)]
+    results = []
+    for kind in (Tails, TritonTails):
+        cache = CacheFormat(make_config(), BLOCK, SEATS, torch.float32).allocate(1, DEVICE)
+        tails, inputs = kind(cache), upload(as_rows(batch), padding=0)
+        tails.tokens.copy_(torch.arange(tails.tokens.numel()).view_as(tails.tokens) + 100)
+        tails.newest[:3] = torch.tensor([62, 6, 20])
+        tails.place(inputs)
+        assert inputs.positions[:6].tolist() == [62, 63, 64, 65, 5, 6]
+        sampled = torch.tensor([131, 1, 101, 2, 3, 4, 5, 6, 7, 8, 8, 9, 10, 11, 12], dtype=torch.int32, device=DEVICE)
+        planned = torch.tensor(plan, dtype=torch.int32, device=DEVICE)
+        assert tails.accept(planned, inputs, sampled, cache.last_tokens, sure=sure).tolist() == [1, 1, 2, 2, 0, 0]
+        states = inputs.tokens, inputs.slots, inputs.rows, sampled, tails.tokens, tails.newest, cache.last_tokens
+        results.append([each.tolist() for each in states])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_masks_forbid_tokens(triton_ops, dtype):
+    from engines.llmeng.cuda.constraints import CudaConstrainer
+
+    logits, rows = noise(3, 5003, dtype=dtype), torch.tensor([2, 0], dtype=torch.int32, device=DEVICE)
+    masks, expected = torch.randint(-(2**31), 2**31, (2, 157), dtype=torch.int32, device=DEVICE), logits.clone()
+    Constrainer().forbid(expected, rows, masks)
+    CudaConstrainer().forbid(logits, rows, masks)
+    assert torch.equal(logits, expected)
+    assert logits.isinf().float().mean(1).tolist() == pytest.approx([0.5, 0, 0.5], abs=0.05)

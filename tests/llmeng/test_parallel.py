@@ -115,6 +115,8 @@ def test_two_ranks_give_one_ranks_tokens_and_fail_together(save, generate, byte_
             logprobs = [each.chosen for each in tokens[0].prompt_logprobs + [token.logprobs for token in tokens]]
             assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(logprobs, abs=1e-4)
             assert choice["text"].endswith(byte_tokenizer.decode([token.id for token in tokens])[4:])
+        biased = {"prompt": PROMPTS[0], "max_tokens": 9, "logit_bias": {"64": 100}}
+        assert requests.post(url + "/v1/completions", json=biased).json()["choices"][0]["text"] == "a" * 9
         assert ("llmeng:accepted_tokens_total" in requests.get(url + "/metrics").text) == ("ngram" in flags)
 
         family = [each for process in processes for each in psutil.Process(process.pid).children(recursive=True)]

@@ -33,7 +33,7 @@ class HashingExecutor:
 
     def __init__(self, settings, overlaps):
         self.settings, self.overlaps = settings, overlaps
-        self.slots, self.seats, self.batches = {}, {}, []
+        self.slots, self.seats, self.batches, self.sample = {}, {}, [], None
 
     def launch(self, batch):
         sizes = [len(chunk.tokens) for chunk in batch]
@@ -51,12 +51,21 @@ class HashingExecutor:
             self.slots |= {slot(chunk, at): token for at, token in enumerate(new, chunk.start)}
         visible = before if max(sizes) == 1 else self.slots
         sampled = Sampled([], {}, {})
-        for index, (chunk, new) in enumerate(zip(batch, news, strict=True)):
-            context = [visible[slot(chunk, at)] for at in range(chunk.start)] + new
-            self.seats[chunk.seat] = next_token(context, chunk.banned)
-            sampled.tokens.append(self.seats[chunk.seat])
-            sampled.target_logprobs[index] = [Logprobs(target, []) for target in chunk.targets]
+        contexts = [[visible[slot(c, at)] for at in range(c.start)] + new for c, new in zip(batch, news, strict=True)]
+
+        def sample(banned):
+            for index, (chunk, context) in enumerate(zip(batch, contexts, strict=True)):
+                self.seats[chunk.seat] = next_token(context, banned.get(index, ()))
+                sampled.tokens.append(self.seats[chunk.seat])
+                sampled.target_logprobs[index] = [Logprobs(target, []) for target in chunk.targets]
+
+        self.sample = sample
+        if not any(chunk.constrained for chunk in batch):
+            sample({})
         return lambda: sampled
+
+    def constrain(self, constraints):
+        self.sample({each.row: each.bias for each in constraints.rows})
 
 
 def make_engine(blocks=50, overlaps=True, **changes):

@@ -1,5 +1,6 @@
 """Guessing changes the number of steps, and nothing else."""
 
+import itertools
 import json
 from array import array
 from collections import Counter
@@ -16,18 +17,21 @@ from engines.llmeng.loading.runners import load_runners
 from engines.llmeng.messages import Generate, Sampling
 from engines.llmeng.model.cache import CacheFormat
 from engines.llmeng.model.checkpoint import random_source
+from engines.llmeng.model.inputs import as_rows
 from engines.llmeng.model.matrices import WeightFormat
 from engines.llmeng.model.runner import Runner
 from engines.llmeng.model.weights import Reader, build_weights
 from engines.llmeng.settings import Settings, StartError, parse_flags
-from engines.llmeng.speculation import continuation
+from engines.llmeng.speculation.ngram import continuation
+from engines.llmeng.speculation.payoff import Payoff
+from engines.llmeng.speculation.speculator import Speculator
 
 BLOCK, VOCAB = 4, 5
 DRAFT = "draft:3:model"
 
 
 @pytest.fixture
-def run(make_config, generate):
+def run(make_config, generate, one_thread):
     """Requests through a tiny model. Its draft is the same model, with noise added to the head."""
     config = make_config(vocab=VOCAB, layers=1)
 
@@ -44,8 +48,9 @@ def run(make_config, generate):
         launch = made.launch
 
         def within_limits(batch):
-            assert len(batch) <= settings.max_rows
-            assert sum(len(chunk.tokens) for chunk in batch) <= settings.max_batch_tokens
+            assert len({chunk.seat for chunk in batch}) == len(batch)
+            assert len(as_rows(batch)) <= settings.max_rows
+            assert sum(len(chunk.tokens) for chunk in as_rows(batch)) <= settings.max_batch_tokens
             return launch(batch)
 
         made.launch, made.overlaps = within_limits, True
@@ -53,13 +58,12 @@ def run(make_config, generate):
 
     def run(requests, speculative, blocks=200, noise=0.1, **changes):
         settings = Settings(model="", speculative=speculative, **{"max_running": 8, "max_batch_tokens": 256} | changes)
-        draft = runner(settings, blocks, noise) if settings.draft_model else None
-        return generate(runner(settings, blocks), settings, requests, blocks, BLOCK, arrive_every=1, draft=draft)
+        model, draft = runner(settings, blocks), runner(settings, blocks, noise) if settings.draft_model else None
+        if draft:
+            draft.draft_for(model)
+        return generate(model, settings, requests, blocks, BLOCK, arrive_every=1, draft=draft)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other would dwarf these tiny steps.
-    yield run
-    torch.set_num_threads(threads)
+    return run
 
 
 def ids(outputs):
@@ -92,6 +96,41 @@ def test_a_model_accepts_all_of_its_own_guesses(run, make_requests, changes):
     requests[3].prompt[:8] = requests[0].prompt[:8]
     _, stats = run(requests, DRAFT, noise=0, **changes)
     assert stats.accepted_tokens == stats.draft_tokens > 30
+
+
+def test_a_draft_catches_up_after_steps_without_guesses(run, make_requests, monkeypatch):
+    turns = itertools.cycle([True] * 2 + [False] * 3 + [True] + [False] * 6)
+    requests = make_requests([(9, 50), (1, 40), (17, 45), (12, 31)], VOCAB)
+    requests[3].prompt[:8] = requests[0].prompt[:8]
+    expected, _ = run(requests, "none")
+    monkeypatch.setattr(Speculator, "_pays", lambda *_: next(turns))
+    outputs, stats = run(requests, DRAFT, noise=0, max_batch_tokens=20)
+    assert ids(outputs) == ids(expected)
+    assert 100 > stats.accepted_tokens == stats.draft_tokens > 30
+
+
+@pytest.mark.parametrize("rate", [0, 0.6, 1])
+def test_forced_acceptance_keeps_that_share_of_the_guesses(run, make_requests, rate):
+    outputs, stats = run(make_requests([(9, 50), (3, 40)], VOCAB), DRAFT, noise=9, forced_acceptance=rate)
+    assert [len(tokens) for tokens in outputs] == [50, 40]
+    assert stats.draft_tokens > 50
+    assert stats.accepted_tokens == pytest.approx(rate * stats.draft_tokens, abs=1.01)
+
+
+def test_guessing_stops_while_it_is_a_loss_and_only_for_such_batches():
+    payoff = Payoff()
+
+    def share_guessing(sequences, accepted, cost):
+        ways = []
+        for _ in range(3000):
+            ways.append(guessing := payoff.favours_guessing(sequences))
+            payoff.record(sequences, guessing, guessing * accepted * sequences, cost if guessing else 1.0)
+        return sum(ways) / len(ways)
+
+    assert share_guessing(1, accepted=1, cost=1.5) > 0.98
+    assert share_guessing(64, accepted=1, cost=2.5) < 0.04
+    assert share_guessing(1, accepted=0, cost=1.5) < 0.04
+    assert share_guessing(1, accepted=1, cost=1.5) > 0.6
 
 
 @pytest.mark.parametrize("speculative", ["ngram:2", DRAFT])

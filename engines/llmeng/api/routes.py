@@ -26,7 +26,7 @@ from engines.llmeng.api.replies import ChatReply, Reply, event
 from engines.llmeng.api.tools import writes_tagged_calls
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Ready
-from engines.llmeng.scheduling.guide import Grammars
+from engines.llmeng.scheduling.grammars import Grammars
 from engines.llmeng.settings import PACKED_CACHES, UNQUANTIZED_TOKENS
 
 OPEN_PATHS = ("/health", "/metrics")
@@ -174,8 +174,7 @@ class Api(Collector):
 
             if len(text := json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
                 raise ValueError(f"it may have at most {MAX_SCHEMA_CHARACTERS:,} characters")
-            matcher = self._grammars.matcher(grammar := LLMatcher.grammar_from_json_schema(text, JSON_STYLE))
-            matcher.compute_bitmask()
+            matcher = self._grammars.compile(grammar := LLMatcher.grammar_from_json_schema(text, JSON_STYLE)).result()
             if matcher.is_error():
                 raise ValueError(matcher.get_error().partition("\n")[0])
         except ImportError as error:

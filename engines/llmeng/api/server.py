@@ -19,7 +19,7 @@ from engines.llmeng.api.routes import Api
 from engines.llmeng.api.text import load_tokenizer
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Refused, Start
-from engines.llmeng.scheduling.guide import Grammars
+from engines.llmeng.scheduling.grammars import Grammars
 from engines.llmeng.settings import Settings, StartError
 
 BACKLOG = 16_384
@@ -52,6 +52,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 async def _serve(listener: socket.socket, channel: socket.socket, config: ModelConfig, folder: Path) -> int:
     tokenizer, template = load_tokenizer(folder), load_chat_template(folder)
+    grammars = Grammars(folder, config)
+    grammars.index_vocabulary()
     loop = asyncio.get_running_loop()
     _, link = await loop.create_unix_connection(Link, sock=channel)
     asked_to_stop = asyncio.Event()
@@ -70,7 +72,7 @@ async def _serve(listener: socket.socket, channel: socket.socket, config: ModelC
         ready = link.started.result()
         if isinstance(ready, Refused):
             raise StartError(ready.reason)
-        api = Api(link, ready, config, tokenizer, template, Grammars(folder, config))
+        api = Api(link, ready, config, tokenizer, template, grammars)
         app = api.application(os.environ.get("LLMENG_API_KEY", ""))
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()

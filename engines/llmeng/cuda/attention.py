@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from engines.llmeng.config import ModelConfig
 from engines.llmeng.cuda.device import Device
 from engines.llmeng.cuda.kernels import attention, layers
 from engines.llmeng.cuda.prefill import HopperPrefill
@@ -18,6 +19,13 @@ HOPPER_PREFILL = {"maxnreg": 128}  # two programs on each multiprocessor
 DECODE = {"num_warps": 4, "num_stages": 2}
 FP8_DECODE = {"num_warps": 2, "num_stages": 3}
 SHARED = {"num_warps": 4, "num_stages": 3}
+VERIFIED_QUERIES = 32  # in a program: rows of a sequence, times the heads that have one key
+
+
+def verifying_span(config: ModelConfig, guesses: int) -> int:
+    """How many rows of a sequence attend in one pass over its cache. That kernel has no window."""
+    most = 1 if any(config.windows) else VERIFIED_QUERIES // (config.heads // config.kv_heads)
+    return max(1, min(1 + guesses, most))
 
 
 class TritonAttention(Attention):
@@ -65,7 +73,9 @@ class TritonAttention(Attention):
                 self._shared, self._shared_logs, queries, cache, inputs.rows, inputs.shares, inputs.members,
                 inputs.tables, slots, **self._paging, **self.shared_options,
             )  # fmt: skip
-        if shape.decodes:
+        if shape.decodes and shape.span > 1:
+            self._verify(out, queries, cache, inputs)
+        elif shape.decodes:
             attention.decode[config.kv_heads, shape.pieces](
                 out, queries, cache, inputs.rows, inputs.pieces, inputs.tables,
                 self._partials, self._partial_logs, self._arrivals,
@@ -79,3 +89,13 @@ class TritonAttention(Attention):
                 WINDOW=window, **self.prefill_options,
             )  # fmt: skip
         return out
+
+    def _verify(self, out: Tensor, queries: Tensor, cache: Tensor, inputs: Inputs) -> None:
+        config, shape = self.config, inputs.shape
+        count = shape.span * config.heads // config.kv_heads
+        logs = self._partial_logs.new_empty(config.kv_heads, shape.pieces, count)
+        partials = logs.new_empty(*logs.shape, config.head_dim)
+        attention.verify[config.kv_heads, shape.pieces](
+            out, queries, cache, inputs.rows, inputs.pieces, inputs.tables, partials, logs, self._arrivals,
+            cache.shape[2], **self._paging, SPAN=shape.span, QUERIES_PAD=max(16, next_power_of_2(count)), **DECODE,
+        )  # fmt: skip

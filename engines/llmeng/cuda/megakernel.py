@@ -26,7 +26,7 @@ UNEVEN_PAGES = 32  # The time to attend over this many is about what the megaker
 PHASES = ("qkv", "attention", "merge", "out", "router", "gate_up", "down", "head", "guess")
 
 
-def constants(config: ModelConfig, cache: Cache, rows: int, blocks: int) -> dict[str, float]:
+def constants(config: ModelConfig, cache: Cache, rows: int, blocks: int, guesses: int = 0) -> dict[str, float]:
     experts, (method, group) = config.experts, config.quantization
     return {
         "LAYERS": config.layers,
@@ -45,6 +45,7 @@ def constants(config: ModelConfig, cache: Cache, rows: int, blocks: int) -> dict
         "GROUPED": int(group > 0),
         "CACHE_BITS": 8 * cache.kv.itemsize,
         "ROWS": rows,
+        "CHAIN": min(rows, 1 + guesses),
         "BLOCKS": blocks,
         "PAGE": cache.block_size,
         "CACHE_SLOTS": cache.kv.shape[3],
@@ -76,7 +77,9 @@ def compile_megakernel(values: dict[str, float]) -> bytes:
     return compile_cubin(Path(__file__).parent / "decode" / "decode.cu", values)
 
 
-def start_compiling(config: ModelConfig, dtype: torch.dtype, cache: Cache, ranks: int = 1) -> dict[int, Future[bytes]]:
+def start_compiling(
+    config: ModelConfig, dtype: torch.dtype, cache: Cache, ranks: int = 1, guesses: int = 0
+) -> dict[int, Future[bytes]]:
     """A binary for each number of rows, smallest first, built in the background. Raises if none would work."""
     gpu = torch.cuda.get_device_properties()
     blocks, experts = gpu.multi_processor_count, config.experts
@@ -106,7 +109,9 @@ def start_compiling(config: ModelConfig, dtype: torch.dtype, cache: Cache, ranks
     if missing := [need for need, met in needs.items() if not met]:
         raise CudaError(f"it needs {' and '.join(missing)}")
     pool = ThreadPoolExecutor()
-    futures = {rows: pool.submit(compile_megakernel, constants(config, cache, rows, blocks)) for rows in counts}
+    futures = {
+        rows: pool.submit(compile_megakernel, constants(config, cache, rows, blocks, guesses)) for rows in counts
+    }
     pool.shutdown(wait=False)
     return futures
 

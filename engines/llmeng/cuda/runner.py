@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from engines.llmeng.batch import Batch
+from engines.llmeng.cuda.attention import verifying_span
+from engines.llmeng.cuda.constraints import CudaConstrainer
 from engines.llmeng.cuda.megakernel import Megakernel
 from engines.llmeng.cuda.ops import TritonOps
+from engines.llmeng.cuda.tails import TritonTails
 from engines.llmeng.model.cache import Cache
 from engines.llmeng.model.decoder import forward
 from engines.llmeng.model.inputs import LARGEST_GRAPH, TILE, Inputs, Shape
-from engines.llmeng.model.runner import Runner
+from engines.llmeng.model.runner import Runner, has_held_tokens
 from engines.llmeng.model.sharing import Sharing, plan_sharing
 from engines.llmeng.model.weights import Weights
 from engines.llmeng.settings import Settings
@@ -49,21 +52,24 @@ class CudaRunner(Runner):
 
     def __init__(self, ops: TritonOps, weights: Weights, cache: Cache, settings: Settings) -> None:
         super().__init__(ops, weights, cache)
+        self.constrainer, self.tails = CudaConstrainer(), TritonTails(cache)
         self.megakernels: dict[int, Megakernel] = {}  # by rows
         self.graphs: dict[Route, Captured] = {}
         self._forced = settings.megakernel == "on"
         # NCCL's watchdog thread asks after events, which would spoil a capture that guards all threads.
         self._capture_mode = "thread_local" if settings.tensor_parallel > 1 else "global"
         self._speculates = bool(settings.draft_tokens)
-        self._shares = settings.attention == "triton" and (settings.prefix_cache or self._speculates)
+        self._span = span = verifying_span(ops.config, settings.draft_tokens)
+        self._shares = settings.attention == "triton" and settings.prefix_cache
         self._buckets: dict[tuple[bool, bool], list[Shape]] = {}  # by whether they have prefills, and sharing
         tokens, rows = settings.max_batch_tokens, settings.max_rows
-        self._largest = Shape(tokens, rows, rows, tokens // TILE + rows, self._shares)
+        self._largest = Shape(tokens, rows, rows, tokens // TILE + rows, self._shares, 1 if self._shares else span)
         counts = {1, *ops.products.token_counts()}
-        self._warm_shapes = [self._largest, *(Shape(n, 1, 1, int(n > 1)) for n in counts if n <= tokens)]
+        self._warm_shapes = [self._largest, *(Shape(n, 1, 1, int(n > 1), span=span) for n in counts if n <= tokens)]
         size = sum(self._largest.sections()) + rows * -(-settings.max_context // cache.block_size)
         self._packed = torch.zeros(size, dtype=torch.int32, device="cuda")
-        staging = [torch.empty(size, dtype=torch.int32, pin_memory=True) for _ in range(2)]
+        # Two steps are outstanding, and in each a draft reads once and then runs once for each guess.
+        staging = [torch.empty(size, dtype=torch.int32, pin_memory=True) for _ in range(2 + 2 * settings.draft_tokens)]
         self._staging = itertools.cycle([(each, each.numpy().data.cast("B")) for each in staging])
 
     def compute(self, batch: Batch) -> tuple[Inputs, Tensor, Tensor]:
@@ -78,18 +84,16 @@ class CudaRunner(Runner):
         """The smallest megakernel or bucket that holds the batch; failing that, its exact shape."""
         exact = Shape.of(batch)
         rows = next((rows for rows in self.megakernels if exact.rows <= rows), None)
-        if rows and self._speculates and len({chunk.seat for chunk in batch}) < len(batch):
-            rows = None  # In the megakernel, a row does not see the keys that the others store.
         if rows and not exact.tiles and (self._forced or self.megakernels[rows].suits(batch)):
             return Route.decoding(rows, megakernel=True), None
-        sharing = plan_sharing(batch, self.cache.block_size, self.ops.config) if self._shares else None
-        exact = exact._replace(sharing=sharing is not None)
+        sharing = self._plan_sharing(batch) if self._shares else None
+        exact = exact._replace(sharing=sharing is not None, span=1 if sharing else self._span)
         shapes = self._buckets.get((exact.tiles > 0, exact.sharing), [])
         index = bisect_left(shapes, (exact.tokens,))
         return Route(shapes[index] if index < len(shapes) and exact.tiles <= shapes[index].tiles else exact), sharing
 
     def upload(self, batch: Batch) -> Inputs:
-        shape = Shape.of(batch)
+        shape = Shape.of(batch)._replace(span=self._span)
         self._send(batch, shape)
         return Inputs.view(self._packed, shape)
 
@@ -109,8 +113,15 @@ class CudaRunner(Runner):
         """Compile every kernel now, so that no request waits for one."""
         for shape in self._warm_shapes:
             self._send([], shape)
-            self._run(Route(shape))
+            inputs, logits, tokens = self._run(Route(shape))
             torch.cuda.synchronize()
+        zeros = self._packed.new_zeros(1, 3)  # as a chunk: row 0, which is padding, without guesses
+        self.constrainer.forbid(logits, zeros[0, :1], self._packed.new_zeros(1, -(-logits.shape[1] // 32)))
+        if self._speculates:
+            self.tails.place(inputs)
+            for sure in (False, True):
+                self.tails.accept(zeros, inputs, tokens, self.cache.last_tokens, sure=sure)
+        torch.cuda.synchronize()
 
     @torch.inference_mode()
     def capture(self) -> None:
@@ -118,11 +129,12 @@ class CudaRunner(Runner):
         tokens, rows = self._largest.tokens, self._largest.rows
         for sharing in {False, self._shares}:
             decodes, mixed = SHARING_BUCKETS if sharing else (DECODE_BUCKETS, MIXED_BUCKETS)
+            span = 1 if sharing else self._span
             self._buckets[False, sharing] = [
-                Shape(n, n, n, 0, sharing) for n in sorted({min(n, rows) for n in decodes})
+                Shape(n, n, n, 0, sharing, span) for n in sorted({min(n, rows) for n in decodes})
             ]
             self._buckets[True, sharing] = [
-                Shape(n, min(n, rows), min(n, rows), n // TILE + min(rows, PREFILLS_IN_A_GRAPH), sharing)
+                Shape(n, min(n, rows), min(n, rows), n // TILE + min(rows, PREFILLS_IN_A_GRAPH), sharing, span)
                 for n in sorted({min(n, tokens) for n in mixed})
             ]
         routes = [Route(shape) for shapes in self._buckets.values() for shape in shapes]
@@ -147,12 +159,21 @@ class CudaRunner(Runner):
         self._run(Route(self._largest))  # If the largest step cannot have its memory, better now than under load.
         torch.cuda.synchronize()
 
+    def _plan_sharing(self, batch: Batch) -> Sharing | None:
+        """A span reads its sequence's blocks once anyway, so only what different sequences share is a reason."""
+        size, config = self.cache.block_size, self.ops.config
+        if self._span > 1 and not plan_sharing(list({chunk.seat: chunk for chunk in batch}.values()), size, config):
+            return None
+        return plan_sharing(batch, size, config)
+
     def _send(self, batch: Batch, shape: Shape, sharing: Sharing | None = None) -> None:
         packed = self.pack(batch, shape, sharing)
         pinned, memory = next(self._staging)
         memory[: len(packed)] = packed
         count = len(packed) // 4
         self._packed[:count].copy_(pinned[:count], non_blocking=True)
+        if self._speculates and has_held_tokens(batch):
+            self.tails.place(Inputs.view(self._packed, shape))
 
     def _run(self, route: Route) -> tuple[Inputs, Tensor, Tensor]:
         inputs = Inputs.view(self._packed, route.shape)

@@ -37,7 +37,10 @@ def load_runners(asked: Settings, config: ModelConfig, folder: Path, rank: int =
         settings = replace(settings, max_context=tokens)
     try:
         in_effect, runner = _load_runner(settings, shard, folder, blocks)
-        return in_effect, [runner, *(_load_runner(settings, *draft, blocks)[1] for draft in drafts)]
+        drafting = [_load_runner(settings, *draft, blocks)[1] for draft in drafts]
+        for each in drafting:
+            each.draft_for(runner)
+        return in_effect, [runner, *drafting]
     except torch.OutOfMemoryError as error:
         raise StartError("the GPU ran out of memory; lower --memory-fraction or --max-batch-tokens") from error
 

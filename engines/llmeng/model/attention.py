@@ -13,7 +13,7 @@ class _Step:
 
     def __init__(self, inputs: Inputs, block_size: int) -> None:
         self.inputs = inputs
-        self.tables = [inputs.tables[at : at - (-length // block_size)] for at, length, *_ in inputs.real_rows]
+        self.tables = [inputs.tables[at : at - (-length // block_size)] for at, length, *_ in inputs.spans]
         self.slots = inputs.slots.long()
         self.turn: tuple[Tensor, Tensor] | None = None  # the factors of a head, and of it with its halves swapped
 
@@ -60,7 +60,7 @@ class Attention:
         blocks = _as_copyable(cache).view(2 * kv_heads, -1, self.format.block_size * dim)
         out = queries.new_zeros(queries.shape)
         step = self._step(inputs)
-        for (_, length, first, last, *_), held in zip(inputs.real_rows, step.tables, strict=True):
+        for (_, length, first, last, *_), held in zip(inputs.spans, step.tables, strict=True):
             numbers = blocks.index_select(1, held).view(cache.dtype).to(queries.dtype)
             keys, values = numbers.view(2, 1, kv_heads, -1, dim)[:, :, :, :length]
             if first == last:  # The heads that share a key stand in for query positions, so it is read once.

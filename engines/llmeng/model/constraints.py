@@ -1,54 +1,57 @@
 """The stage between the forward pass and sampling: changes the logits of the rows that ask for it."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from engines.llmeng.batch import Batch
+from engines.llmeng.batch import Constraint, Constraints
 
 
-def constrain(logits: Tensor, batch: Batch) -> Tensor | None:
-    """A changed copy, or None if no row asks for a change. It never waits for the device."""
-    bans = [(row, token) for row, chunk in enumerate(batch) for token in chunk.banned]
-    rows = [(row, chunk.constraint) for row, chunk in enumerate(batch) if chunk.constraint]
-    if not bans and not rows:
-        return None
+class Constrainer:
+    """In plain PyTorch, and without waiting for the device."""
 
-    def sent(values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.tensor(values, dtype=dtype).to(logits.device, non_blocking=True)
+    def send(self, values: NDArray[Any]) -> Tensor:
+        """To the device."""
+        return torch.tensor(values)
 
-    def entries(triples: list[tuple[int, int, float]]) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        row, token, value = zip(*triples, strict=True)
-        return (sent(row), sent(token)), sent(value, torch.float32)
+    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """`masks` is int32 [rows, words]: a bit for each token that is allowed, the lowest first."""
+        for row, mask in zip(rows.tolist(), masks.cpu().numpy().view(np.uint8), strict=True):
+            allowed = np.unpackbits(mask, count=logits.shape[1], bitorder="little").view(np.bool_)
+            logits[row].masked_fill_(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
 
-    out = logits.clone()
-    if biases := [(row, *pair) for row, each in rows for pair in each.bias.items()]:
-        at, values = entries(biases)
-        out[at] = (out[at] + values).to(out.dtype)
-    if repeats := [(row, token, each.repetition_penalty) for row, each in rows for token in each.repeated]:
-        at, values = entries(repeats)
-        out[at] = torch.where(out[at] > 0, out[at] / values, out[at] * values).to(out.dtype)
-    if penalties := [(row, *pair) for row, each in rows for pair in each.penalties.items()]:
-        at, values = entries(penalties)
-        out[at] = (out[at] - values).to(out.dtype)
-    if bans:
-        out.index_put_(tuple(sent(bans).T), out.new_full((), -torch.inf))
-    if masks := {row: each.allowed for row, each in rows if each.allowed}:
-        chosen = sent(list(masks))
-        out[chosen] = out[chosen].masked_fill_(~_unpack(list(masks.values()), out), -torch.inf)
-    if gaps := {row: batch[row].sampling.temperature * math.log(each.min_p) for row, each in rows if each.min_p}:
-        chosen = sent(list(gaps))
-        own = out[chosen]
-        floors = own.amax(1, keepdim=True) + sent(list(gaps.values()), torch.float32)[:, None]
-        out[chosen] = own.masked_fill_(own < floors, -torch.inf)
-    return out
+    def apply(self, logits: Tensor, constraints: Constraints) -> None:
+        """In place."""
+        rows, masked = constraints.rows, constraints.masked
+        if biased := [each for each in rows if each.bias]:
+            at = self._places(biased, [np.fromiter(each.bias, np.int32) for each in biased])
+            biases = np.concatenate([np.fromiter(each.bias.values(), np.float32) for each in biased])
+            logits[at] = (logits[at] + self.send(biases)).to(logits.dtype)
+        if penalised := [each for each in rows if each.seen]:
+            self._penalise(logits, penalised)
+        if masked:
+            masks = np.frombuffer(constraints.masks, np.int32).reshape(len(masked), -1)
+            self.forbid(logits, self.send(np.array(masked, np.int32)), self.send(masks))
+        if cut := [each for each in rows if each.min_p]:
+            chosen = self.send(np.array([each.row for each in cut]))
+            gaps = self.send(np.array([[each.temperature * math.log(each.min_p)] for each in cut], np.float32))
+            own = logits[chosen]
+            logits[chosen] = own.masked_fill_(own < own.amax(1, keepdim=True) + gaps, -torch.inf)
 
+    def _penalise(self, logits: Tensor, rows: list[Constraint]) -> None:
+        seen = [np.frombuffer(each.seen, np.int32) for each in rows]
+        sizes, at = [len(each) for each in seen], self._places(rows, seen)
+        counts = np.frombuffer(b"".join(each.counts for each in rows), np.int32)
+        repetition, presence, frequency = np.array([each.penalties for each in rows], np.float32).T.repeat(sizes, 1)
+        factors, amounts = self.send(np.array([repetition, presence * (counts > 0) + frequency * counts], np.float32))
+        own = logits[at].float()
+        logits[at] = (torch.where(own > 0, own / factors, own * factors) - amounts).to(logits.dtype)
 
-def _unpack(masks: list[bytes], logits: Tensor) -> Tensor:
-    """[masks, vocab], from a bit for each token, the lowest first."""
-    packed = torch.frombuffer(bytearray().join(masks), dtype=torch.uint8).to(logits.device, non_blocking=True)
-    bits = packed.view(len(masks), -1, 1) >> torch.arange(8, dtype=torch.uint8, device=logits.device)
-    return (bits & 1).flatten(1)[:, : logits.shape[1]].bool()
+    def _places(self, rows: list[Constraint], tokens: list[NDArray[np.int32]]) -> tuple[Tensor, Tensor]:
+        owners = np.repeat([each.row for each in rows], [len(each) for each in tokens])
+        row, token = self.send(np.stack([owners, np.concatenate(tokens)]))
+        return row, token

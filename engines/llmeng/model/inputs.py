@@ -1,6 +1,7 @@
 """A batch as the device sees it: one array of int32, so that one copy sends it and a CUDA graph can read it."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from engines.llmeng.batch import Batch
+from engines.llmeng.batch import Batch, Chunk
 from engines.llmeng.model.sharing import MAX_SHARES, SHARE_FIELDS, Sharing
 
 TILE = 128
@@ -25,9 +26,9 @@ MAX_PARTS = 32
 
 
 class Field(IntEnum):
-    """The columns of a row, which describes one chunk. A padding row has LENGTH 0."""
+    """The columns of a row, which describes one chunk or guess. A padding row has LENGTH 0."""
 
-    TABLE = 0  # where its blocks start in `tables`
+    TABLE = 0  # where its blocks start in `tables`; a guess has that of the row before it
     LENGTH = 1  # of its sequence, this chunk included
     FIRST = 2  # the index in the batch of its first token
     LAST = 3  # and of its last
@@ -49,6 +50,7 @@ class Shape(NamedTuple):
     decodes: int  # rows that may hold a single token
     tiles: int
     sharing: bool = False  # whether it has a `Sharing`
+    span: int = 1  # consecutive rows of a sequence that a piece covers, at most; it names the last of them
 
     @staticmethod
     def of(batch: Batch) -> "Shape":
@@ -95,19 +97,39 @@ class Inputs:
         """On the host, without padding. The reference ops read them; a kernel never waits for them."""
         return [row for row in self.rows.tolist() if row[Field.LENGTH]]
 
+    @cached_property
+    def spans(self) -> list[list[int]]:
+        """The same, with a token and the guesses after it as one chunk."""
+        spans: dict[int, list[int]] = {}
+        for table, length, first, *rest in self.real_rows:
+            spans[table] = [table, length, spans[table][Field.FIRST] if table in spans else first, *rest]
+        return list(spans.values())
+
+
+def as_rows(batch: Batch) -> Batch:
+    """Each guess as a chunk of its own, since a token is sampled after each."""
+    rows = []
+    for chunk in batch:
+        rows.append(chunk)
+        for start, guess in enumerate(chunk.guesses, chunk.start + 1):
+            rows.append(Chunk((guess,), start, chunk.blocks, chunk.seat, chunk.sampling))
+    return rows
+
 
 def pack(
     batch: Batch, shape: Shape, block_size: int, spare_slot: int, spare_seat: int, sharing: Sharing | None = None
 ) -> bytearray:
     """The bytes that `Inputs.view` reads. Padding writes to the spare slot and seat, which nothing reads."""
     tokens, positions, slots, tables = array("i"), array("i"), array("i"), array("i")
-    rows = bytearray()
+    rows, table, previous = bytearray(), 0, None
     for chunk in batch:
         first, start, count, how = len(tokens), chunk.start, len(chunk.tokens), chunk.sampling
         end, last = start + count, first + count - 1
-        rows += _ROW.pack(len(tables), end, first, last, chunk.seat, how.seed, how.top_k, how.top_p, how.temperature)
+        if chunk.blocks is not previous:
+            table, previous = len(tables), chunk.blocks
+            tables.extend(previous)
+        rows += _ROW.pack(table, end, first, last, chunk.seat, how.seed, how.top_k, how.top_p, how.temperature)
         tokens.extend(chunk.tokens)
-        tables.extend(chunk.blocks)
         if count == 1:
             positions.append(start)
             slots.append(chunk.blocks[start // block_size] * block_size + start % block_size)
@@ -125,7 +147,7 @@ def pack(
         positions,
         slots,
         rows,
-        _pieces(batch, block_size, sharing),
+        _pieces(batch, block_size, sharing, shape.span),
         _tiles(batch),
         *(sharing or [b""] * 3),
     )
@@ -135,18 +157,32 @@ def pack(
     return packed
 
 
-def _pieces(batch: Batch, block_size: int, sharing: Sharing | None) -> "array[int]":
+def _pieces(batch: Batch, block_size: int, sharing: Sharing | None, span: int) -> "array[int]":
     """Cut long contexts, so that a few rows still fill the GPU and one long row does not outlast many short ones."""
     blocks = [chunk.start // block_size + 1 for chunk in batch if len(chunk.tokens) == 1]
     if sharing:
         blocks = [count - shared for count, shared in zip(blocks, sharing.prefixes[::3], strict=True)]
+    rows: Sequence[int] = range(len(blocks))
+    if span > 1:
+        firsts = _spans(batch[: len(blocks)], span)
+        rows, blocks = list(firsts), [blocks[first] for first in firsts.values()]
     longest = -(-sum(blocks) // EXTRA_PIECES)
     pieces = array("i")
-    for row, count in enumerate(blocks):
+    for row, count in zip(rows, blocks, strict=True):
         parts = 1 if count <= longest else min(-(-count // longest), MAX_PARTS)
         for part in range(parts):
             pieces.extend((row, part, parts))
     return pieces
+
+
+def _spans(decodes: Batch, span: int) -> dict[int, int]:
+    """The first row of each span, by its last. A sequence's rows are cut from its end."""
+    firsts, last = {}, len(decodes) - 1
+    for row in reversed(range(len(decodes))):
+        if last - row == span or decodes[row].blocks is not decodes[last].blocks:
+            last = row
+        firsts[last] = row
+    return firsts
 
 
 def _tiles(batch: Batch) -> "array[int]":

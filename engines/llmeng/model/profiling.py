@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import profiler
 
-from engines.llmeng.batch import Batch, Executor, Sampled
+from engines.llmeng.batch import Batch, Constraints, Executor, Sampled
 
 TRACED_STEPS = 200
 
@@ -29,6 +29,10 @@ class _Traced:
             self.save()
         with profiler.record_function(f"step: {len(batch)} sequences, {sum(len(c.tokens) for c in batch)} tokens"):
             return self._executor.launch(batch)
+
+    def constrain(self, constraints: Constraints) -> None:
+        with profiler.record_function("constrain"):
+            self._executor.constrain(constraints)
 
     def save(self) -> None:
         if self._tracing:

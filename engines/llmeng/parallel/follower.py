@@ -14,7 +14,17 @@ from queue import Empty, SimpleQueue
 import msgspec
 
 from engines.llmeng.messages import Refused, Start
-from engines.llmeng.parallel.peers import JOIN_TIMEOUT_S, Hello, Message, Peer, Run, Welcome, fingerprint, leave
+from engines.llmeng.parallel.peers import (
+    JOIN_TIMEOUT_S,
+    Constrain,
+    Hello,
+    Message,
+    Peer,
+    Run,
+    Welcome,
+    fingerprint,
+    leave,
+)
 from engines.llmeng.settings import Settings, StartError
 
 
@@ -56,7 +66,10 @@ def follow(rank: int, start: Start) -> None:
         threading.Event().wait()  # Rank 0 gives the reason and ends; leaving first would hide it behind a lost rank.
     gc.freeze()
     wait = None
-    while isinstance(message := inbox.get(), Run):
+    while isinstance(message := inbox.get(), Run | Constrain):
+        if isinstance(message, Constrain):
+            runner.constrain(message.constraints)
+            continue
         earlier, wait = wait, runner.launch(message.batch)
         if earlier:
             earlier()

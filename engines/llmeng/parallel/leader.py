@@ -9,11 +9,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engines.llmeng.batch import Batch, Executor, Sampled
+from engines.llmeng.batch import Batch, Constraints, Executor, Sampled
 from engines.llmeng.messages import Refused, Start, frame
 from engines.llmeng.parallel.group import claim_device, join, open_store
 from engines.llmeng.parallel.nodes import start_ranks
-from engines.llmeng.parallel.peers import JOIN_TIMEOUT_S, Hello, Message, Peer, Run, Welcome, fingerprint, leave
+from engines.llmeng.parallel.peers import (
+    JOIN_TIMEOUT_S,
+    Constrain,
+    Hello,
+    Message,
+    Peer,
+    Run,
+    Welcome,
+    fingerprint,
+    leave,
+)
 from engines.llmeng.settings import Settings, StartError
 
 
@@ -83,10 +93,16 @@ class Leader:
         self._followers = followers
 
     def launch(self, batch: Batch) -> Callable[[], Sampled]:
-        message = frame(Run(batch))
+        self._tell(frame(Run(batch)))
+        return self._executor.launch(batch)
+
+    def constrain(self, constraints: Constraints) -> None:
+        self._tell(frame(Constrain(constraints)))
+        self._executor.constrain(constraints)
+
+    def _tell(self, message: bytes) -> None:
         for peer in self._followers.peers.values():
             peer.socket.sendall(message)
-        return self._executor.launch(batch)
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import msgspec
 
-from engines.llmeng.batch import Chunk
+from engines.llmeng.batch import Chunk, Constraints
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Refused, Unframer, frame
 from engines.llmeng.settings import Settings
@@ -40,7 +40,11 @@ class Run(msgspec.Struct, tag=True, array_like=True):
     batch: list[Chunk]
 
 
-Message = Hello | Welcome | Run | Refused
+class Constrain(msgspec.Struct, tag=True, array_like=True):
+    constraints: Constraints
+
+
+Message = Hello | Welcome | Run | Constrain | Refused
 
 
 class Peer:

@@ -7,23 +7,33 @@ as it is released.
 
 from array import array
 from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import TYPE_CHECKING
 
-from engines.llmeng.batch import PENDING, Batch, Chunk, Sampled
+from engines.llmeng.batch import HELD, PENDING, Batch, Chunk, Constraints, Sampled, Verified
 from engines.llmeng.messages import Generate, Logprobs, Stats, Token
 from engines.llmeng.scheduling.admission import WaitingLine
 from engines.llmeng.scheduling.blocks import BlockPool, block_key, root_key
-from engines.llmeng.scheduling.guide import Grammars, Guide
+from engines.llmeng.scheduling.grammars import Grammars
+from engines.llmeng.scheduling.guide import Guide
 from engines.llmeng.settings import Settings
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+GRAMMAR_POLL_S = 0.005
 
 
 class Sequence:
     """A request that has left the waiting line. Always len(tokens) <= length <= limit, and computed <= length."""
 
-    def __init__(self, request: Generate, grammars: Grammars | None = None) -> None:
+    def __init__(self, request: Generate, matcher: "LLMatcher | None" = None) -> None:
         self.request = request
-        self.guide = Guide(request.rules, request.prompt, grammars) if request.rules else None
+        self.guide = Guide(request, matcher) if request.rules or (request.min_tokens and request.stop_ids) else None
         self.tokens = array("i", request.prompt)  # those whose values are known
         self.length = len(self.tokens)  # also counts those being sampled
+        self.unsure = 0  # guesses being verified; `length` and `computed` grow by those that are accepted
+        self.steps = 0  # that have sampled for it since it took its seat
         self.limit = self.length + request.max_tokens
         self.computed = 0  # positions whose keys and values are in the cache, or on their way
         self.blocks = array("i")
@@ -61,29 +71,37 @@ class Scheduler:
         self._waiting = WaitingLine(settings.policy)
         self._next: deque[Sequence] = deque()  # preempted, or chosen and short of room: nothing overtakes these
         self._running: dict[int, Sequence] = {}  # oldest first
-        self._guided: set[Sequence] = set()  # those of them whose next token depends on the values of all before it
+        self._compiling: dict[int, Generate] = {}  # They join the waiting line once their grammars are ready.
+        self._matchers: dict[int, Future[LLMatcher]] = {}  # by request, until it leaves the line
         self._seats = list(reversed(range(settings.max_running)))
-        self._preemptions = self._prefix_hits = self._prefix_queries = 0
+        self._preemptions = self._prefix_hits = self._prefix_queries = self._guessed = self._accepted = 0
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._next or self._waiting)
+        return not (self._running or self._next or self._waiting or self._compiling)
 
     @property
-    def plans_ahead(self) -> bool:
-        """Whether the next batch may be scheduled before the last one's tokens are known."""
-        return not self._guided
+    def running(self) -> int:
+        return len(self._running)
 
     def stats(self) -> Stats:
         usage = 1 - self._pool.available / self._pool.count
-        waiting = len(self._waiting) + len(self._next)
-        return Stats(len(self._running), waiting, usage, self._preemptions, self._prefix_hits, self._prefix_queries)
+        waiting = len(self._waiting) + len(self._next) + len(self._compiling)
+        counts = self._preemptions, self._prefix_hits, self._prefix_queries, self._guessed, self._accepted
+        return Stats(len(self._running), waiting, usage, *counts)
 
     def add(self, request: Generate) -> None:
+        if self._grammars and request.rules and request.rules.grammar:
+            self._matchers[request.request] = compiled = self._grammars.compile(request.rules.grammar)
+            if not compiled.done():
+                self._compiling[request.request] = request
+                return
         self._waiting.add(request)
 
     def abort(self, request: int) -> None:
         self._waiting.discard(request)
+        self._compiling.pop(request, None)
+        self._matchers.pop(request, None)
         sequence = self._running.get(request) or next((s for s in self._next if s.request.request == request), None)
         if sequence:
             self._finish(sequence)
@@ -93,11 +111,14 @@ class Scheduler:
 
     def schedule(self) -> tuple[Batch, list[Owner]]:
         """Continue the running sequences, oldest first, then admit others while tokens, seats and blocks last."""
+        if self._compiling:
+            self._line_up(timeout=0 if self._running or self._next or self._waiting else GRAMMAR_POLL_S)
         budget = self._settings.max_batch_tokens
         preemptions = self._preemptions
         planned: list[tuple[Chunk, Owner]] = []
         for sequence in list(self._running.values()):
-            if budget and sequence.seat is not None and sequence.length < sequence.limit and self._grow(sequence):
+            unfinished = sequence.seat is not None and sequence.length + sequence.unsure < sequence.limit
+            if budget and unfinished and self._grow(sequence):
                 planned.append(self._advance(sequence, budget))
                 budget -= len(planned[-1][0].tokens)
         # After a preemption there is no room, and the victim's last token may not have arrived.
@@ -107,6 +128,29 @@ class Scheduler:
         planned.sort(key=lambda pair: len(pair[0].tokens) > 1)
         return [chunk for chunk, _ in planned], [owner for _, owner in planned]
 
+    def make_room(self, sequence: Sequence, guesses: int) -> int:
+        """For how many of the guesses, after the token just scheduled. Nothing is preempted for them."""
+        size, end = self._pool.block_size, sequence.computed + sequence.unsure
+        count = min(guesses, sequence.limit - sequence.length - sequence.unsure)
+        while end + count > len(sequence.blocks) * size and (block := self._pool.take(1)):
+            sequence.blocks.extend(block)
+        return min(count, len(sequence.blocks) * size - end)
+
+    def constraints(self, batch: Batch, owners: list[Owner], guesses: dict[int, list[int]]) -> Constraints:
+        """For the newest batch, once all before it have been accepted. `guesses` are by index of chunk."""
+        constraints, matchers, row = Constraints(), [], 0
+        for index, (chunk, (sequence, _)) in enumerate(zip(batch, owners, strict=True)):
+            if chunk.constrained and (guide := sequence.guide) and not sequence.finished:
+                own = guesses.get(index, [])
+                constraints.rows += guide.constraints(row, own)
+                if guide.matcher:
+                    matchers.append((guide.matcher, own))
+                    constraints.masked += range(row, row + 1 + len(own))
+            row += 1 + len(chunk.guesses)
+        if self._grammars and matchers:
+            constraints.masks = self._grammars.masks(matchers)
+        return constraints
+
     def update(self, owners: list[Owner], sampled: Sampled) -> list[Token]:
         """Accept a batch's tokens. It must be called before the next `schedule` but one."""
         tokens = []
@@ -115,17 +159,39 @@ class Scheduler:
         for index, ((sequence, counts), token) in enumerate(zip(owners, sampled.tokens, strict=True)):
             if not counts or sequence.finished:
                 continue
-            request = sequence.request
-            scored = request.score_prompt and len(sequence.tokens) == len(request.prompt)
-            if reason := sequence.accept(token):
-                self._finish(sequence)
-            logprobs = sampled.logprobs.get(index), sequence.prompt_logprobs if scored else None
-            tokens.append(Token(request.request, token, sequence.cached_tokens or 0, reason, *logprobs))
+            if index in sampled.verified:
+                tokens += self._keep_guesses(sequence, sampled.verified[index])
+            if not sequence.finished:
+                tokens.append(self._keep(sequence, token, sampled.logprobs.get(index)))
         return tokens
+
+    def _keep_guesses(self, sequence: Sequence, verified: Verified) -> list[Token]:
+        self._guessed += verified.guesses
+        self._accepted += len(verified.accepted)
+        sequence.unsure -= verified.guesses
+        sequence.length += len(verified.accepted)
+        sequence.computed += len(verified.accepted)
+        return [self._keep(sequence, *each) for each in verified.accepted if not sequence.finished]
+
+    def _keep(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> Token:
+        request = sequence.request
+        scores = (
+            sequence.prompt_logprobs if request.score_prompt and len(sequence.tokens) == len(request.prompt) else None
+        )
+        if reason := sequence.accept(token):
+            self._finish(sequence)
+        return Token(request.request, token, sequence.cached_tokens or 0, reason, logprobs, scores)
+
+    def _line_up(self, timeout: float) -> None:
+        """Let the requests whose grammars are ready wait with the others."""
+        if timeout:
+            wait({self._matchers[request] for request in self._compiling}, timeout, FIRST_COMPLETED)
+        for request in [each for each in self._compiling if self._matchers[each].done()]:
+            self._waiting.add(self._compiling.pop(request))
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find room for the sequence's newest token, preempting the youngest sequences, itself last."""
-        while sequence.length > len(sequence.blocks) * self._pool.block_size:
+        while sequence.length + sequence.unsure > len(sequence.blocks) * self._pool.block_size:
             if block := self._pool.take(1):
                 sequence.blocks.extend(block)
                 continue
@@ -142,7 +208,9 @@ class Scheduler:
         if not self._seats or not (self._next or self._waiting):
             return None
         if not self._next:
-            self._next.append(Sequence(self._waiting.pop(), self._grammars))
+            request = self._waiting.pop()
+            compiled = self._matchers.pop(request.request, None)
+            self._next.append(Sequence(request, compiled.result().deep_copy() if compiled else None))
         sequence, size = self._next[0], self._pool.block_size
         shared: list[int] = []
         looks_up = self._settings.prefix_cache and not sequence.scoring  # The cache holds no logits.
@@ -157,9 +225,7 @@ class Scheduler:
             return None
 
         self._running[sequence.request.request] = self._next.popleft()
-        sequence.seat = self._seats.pop()
-        if sequence.guide and sequence.guide.needs_tokens:
-            self._guided.add(sequence)
+        sequence.seat, sequence.steps = self._seats.pop(), 0
         if sequence.scoring:  # again from the start, after a preemption
             sequence.prompt_logprobs = []
         sequence.blocks = array("i", blocks)
@@ -176,15 +242,15 @@ class Scheduler:
         # A step of single tokens may read the cache before it writes to it, so such a token is offered a step later.
         self._publish(sequence, end if end - start > 1 else start)
         assert sequence.seat is not None
-        chunk = Chunk(sequence.tokens[start:end] or (PENDING,), start, sequence.blocks, sequence.seat, request.sampling)
+        tokens = sequence.tokens[start:end] or (HELD if sequence.unsure else PENDING,)
+        chunk = Chunk(tokens, start, sequence.blocks, sequence.seat, request.sampling)
         if sequence.scoring:
             chunk.targets = sequence.tokens[start + 1 : end + 1]
         if end < sequence.length:
             return chunk, (sequence, False)
-        if end - len(request.prompt) < request.min_tokens:
-            chunk.banned = request.stop_ids
         if sequence.guide:
-            chunk.constraint = sequence.guide.constraint()
+            chunk.constrained = sequence.guide.constrains
+        sequence.steps += 1
         sequence.length += 1
         return chunk, (sequence, True)
 
@@ -206,7 +272,6 @@ class Scheduler:
         assert sequence.seat is not None
         del self._running[sequence.request.request]
         self._pool.release(sequence.blocks)
-        self._guided.discard(sequence)
         self._seats.append(sequence.seat)
         sequence.seat = None
 

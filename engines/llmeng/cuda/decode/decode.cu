@@ -1,4 +1,5 @@
-// One decode step of up to 8 sequences, all layers, in one launch. megakernel.py defines the model's constants.
+// One decode step of up to 8 rows, all layers, in one launch. megakernel.py defines the model's constants. A row is a
+// sequence's newest token, or a guess that follows the row before it.
 //
 // There is one block on each multiprocessor. In each, a loader warp streams the block's share of every matrix, and
 // of the KV cache, through a ring in shared memory. It depends on nothing that the step computes but a router's
@@ -56,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 128, 1) decode(
     int tile = at / (8 * ROWS), row = at / 8 % ROWS, column = (Owned::begin() + tile) * 8 + at % 8;
     shared.residual[tile][row][at % 8] = low_half(embedding[(long long)shared.tokens[row] * HIDDEN + column]);
   }
-  Worker{deadline, mail, embedding, logits}.run(context, norm, rotary);
+  Worker{deadline, mail, embedding, logits, rotary}.run(context, norm);
   if (TIMELINE && thread == 0)
     for (int at = 0; at < 2 * PHASES; at++) cycles[blockIdx.x * 2 * PHASES + at] = shared.cycles[at / 2][at % 2];
 }

@@ -55,12 +55,15 @@ template <Phase PHASE> struct Matrix {
 struct Context {
   int row, kv_head, split, position, pages;
   const int* table;  // null in a padding row, which attends to its own token and caches nothing
+  int behind = 0;    // rows before this one that are its sequence's, below CHAIN: their keys are not cached yet either
 
   inline Context(const int* rows, const int* tables) {
     row = blockIdx.x / KV_HEADS % ROWS, kv_head = blockIdx.x % KV_HEADS, split = blockIdx.x / (KV_HEADS * ROWS);
     position = shared.lengths[row] - 1;
     pages = split < SPLITS ? ceil_div(position + 1, PAGE) : 0;
     table = rows[row * FIELDS + FIELD_LENGTH] ? tables + rows[row * FIELDS + FIELD_TABLE] : nullptr;
+    for (int back = 1; back < CHAIN; back++)
+      if (table && back <= row && tables + rows[(row - back) * FIELDS + FIELD_TABLE] == table) behind = back;
   }
   inline char* page(char* cache, bool values, int index) const {
     int block = table ? __ldg(table + index) : 0;

@@ -5,6 +5,7 @@ struct Worker {
   Mail* mail;
   const bf16* embedding;
   bf16* logits;
+  const float* rotary;
   Cursor next;
   u32 held, witness;  // of the stage that has been acquired: this lane's line, and see `release`
   int flip = 0;  // which of two buffers to fill before the next sync_workers
@@ -195,15 +196,25 @@ struct Worker {
     mark(PHASE, true);
   }
 
-  // Normalise and rotate the new token's heads, a warp to each, and cache its key and value.
-  inline void prepare_heads(const Context& context, const Layer& layer, float4 cos, float4 sin, u32 stamp) {
+  inline void load_angles(int position, float4& cos, float4& sin) {
+    const float* angles = rotary + position * DIM + lane * 4 % (DIM / 2);
+    cos = *reinterpret_cast<const float4*>(angles);
+    sin = times(*reinterpret_cast<const float4*>(angles + DIM / 2), lane * 4 % DIM < DIM / 2 ? -1.0f : 1.0f);
+  }
+
+  // Normalise and rotate the new token's heads, a warp to each, and cache its key and value. The keys and values of
+  // the rows behind follow them in `heads`, the nearest first.
+  inline void prepare_heads(const Context& context, const Layer& layer, float4 own_cos, float4 own_sin, u32 stamp) {
     int column = lane * 4 % DIM;
-    for (int each = warp; each < GROUP + 2; each += WARPS) {
-      bool is_query = each < GROUP, is_value = each == GROUP + 1;
+    for (int each = warp; each < GROUP + 2 + (CHAIN > 1 ? 2 * context.behind : 0); each += WARPS) {
+      int back = CHAIN > 1 ? max(each - GROUP, 0) / 2 : 0;
+      bool is_query = each < GROUP, is_value = each == GROUP + 2 * back + 1;
+      float4 cos = own_cos, sin = own_sin;
+      if (back) load_angles(context.position - back, cos, sin);
       int head = is_query ? context.kv_head * GROUP + each : HEADS + is_value * KV_HEADS + context.kv_head;
       uint2 weights = QK_NORM ? load_four(layer.qk_norm + !is_query * DIM + column) : uint2{};
       char* slot = context.page(layer.cache, is_value, context.pages - 1) + context.position % PAGE * HEAD_BYTES;
-      const u32* words = &mail->qkv[context.row][head * DIM + column];
+      const u32* words = &mail->qkv[context.row - back][head * DIM + column];
       float4 values[1];
       collect(values, [&](int) { return words; }, [](int) { return true; }, stamp, deadline);
       float4 v = values[0];
@@ -217,14 +228,15 @@ struct Worker {
       if (lane >= DIM / 4) continue;
       if (is_query) store_operand<CACHE_BITS>(shared.heads[each], column, v);
       else store_cached(shared.heads[each], column, v);
-      if (!is_query && context.table && (context.pages - 1) % SPLITS == context.split) store_cached(slot, column, v);
+      if (!is_query && !back && context.table && (context.pages - 1) % SPLITS == context.split)
+        store_cached(slot, column, v);
     }
     sync_workers();
   }
 
   // A stage's line i holds tokens 8 i to 8 i + 7 of a page. Warp w scores the w-th of each line; then every warp
   // takes the softmax of all 64 and weighs its own columns of the values. The new token is not in the stage, so
-  // lanes that name it, or a slot beyond it, read `heads` instead.
+  // lanes that name it, a row behind it or a slot beyond it, read `heads` instead.
   inline void attend(const Context& context, const Layer& layer, float4 cos, float4 sin, u32 stamp) {
     if (context.split >= context.pages) return;
     prepare_heads(context, layer, cos, sin, stamp);
@@ -240,8 +252,11 @@ struct Worker {
 
     for (int page = context.split; page < context.pages; page += SPLITS) {
       int newest = context.position - page * PAGE;
+      int cached = CHAIN > 1 ? newest - context.behind : newest;
+      auto fresh = [&](int token) { return GROUP + (CHAIN > 1 ? 2 * max(newest - token, 0) : 0); };
       u32 line = acquire();
-      u32 key = lane % 8 * 8 + warp < newest ? line + warp * HEAD_BYTES : address(shared.heads[GROUP]);
+      int token = lane % 8 * 8 + warp;
+      u32 key = token < cached ? line + warp * HEAD_BYTES : address(shared.heads[fresh(token)]);
       uint4 keys[HEAD_BYTES / 64];
       UNROLL for (int k = 0; k < HEAD_BYTES / 64; k++) keys[k] = witnessed(load_matrices(key + k * 64 + lane / 8 * 16));
       Product product;
@@ -258,7 +273,8 @@ struct Worker {
       uint4 values[2 * OWN];
       UNROLL for (int half = 0; half < 2; half++) {
         int within = half * 4 + lane / 8;
-        u32 value = lane % 8 * 8 + within < newest ? line + within * HEAD_BYTES : address(shared.heads[GROUP + 1]);
+        token = lane % 8 * 8 + within;
+        u32 value = token < cached ? line + within * HEAD_BYTES : address(shared.heads[fresh(token) + 1]);
         if (CACHE_BITS == 8) {  // A matrix of byte pairs is two of the values': the even columns, and the odd.
           uint4 pairs = witnessed(load_transposed(value + warp * OWN / 2 * 16));
           UNROLL for (int m = 0; m < OWN; m++) values[2 * m + half] = widen_alternate(pairs, (warp * OWN + m) % 2);
@@ -333,10 +349,9 @@ struct Worker {
     }
   }
 
-  inline void run(const Context& context, const bf16* norm, const float* rotary) {
-    const float* angles = rotary + context.position * DIM + lane * 4 % (DIM / 2);
-    float4 cos = *reinterpret_cast<const float4*>(angles);
-    float4 sin = times(*reinterpret_cast<const float4*>(angles + DIM / 2), lane * 4 % DIM < DIM / 2 ? -1.0f : 1.0f);
+  inline void run(const Context& context, const bf16* norm) {
+    float4 cos, sin;
+    load_angles(context.position, cos, sin);
     for (u32 stamp = 1; stamp <= LAYERS; stamp++) {
       const Layer& layer = shared.layers[stamp - 1];
       matrix<QKV_PHASE>(mail->hidden[0], stamp - 1, layer.attention_norm, stamp);

@@ -210,3 +210,73 @@ def decode(
             shares = tl.exp2(logs - tl.max(logs))
             merged = tl.sum(results * shares[:, None], 0) / tl.sum(shares)
             tl.store(out + (index * HEADS + kv_head * GROUP + one) * DIM + columns, merged, columns < DIM)
+
+
+@triton.jit
+def verify(
+    out, qkv, cache, rows, pieces, tables, partials, partial_logs, arrivals, cache_slots,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIM_PAD: tl.constexpr, BLOCK: tl.constexpr,
+    SPAN: tl.constexpr, QUERIES_PAD: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """As `decode`, for a piece's row and up to SPAN - 1 rows of its sequence before it, in one pass over the cache."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    QUERIES: tl.constexpr = SPAN * GROUP
+    kv_head, piece = tl.program_id(0), tl.program_id(1)
+    index, part, parts = tl.load(pieces + piece * 3), tl.load(pieces + piece * 3 + 1), tl.load(pieces + piece * 3 + 2)
+    length, table = tl.load(rows + index * FIELDS + LENGTH), tl.load(rows + index * FIELDS + TABLE)
+    member, columns = tl.arange(0, QUERIES_PAD), tl.arange(0, DIM_PAD)[None, :]
+    behind, head = member // GROUP, kv_head * GROUP + member % GROUP
+    present = tl.load(rows + (index - behind) * FIELDS + TABLE, (member < QUERIES) & (behind <= index), -1) == table
+    behind = tl.where(present, behind, 0)
+    wait_for_input(EARLY, THEN_NEXT=False)
+    if parts == 0:
+        return
+    keys = cache + kv_head.to(tl.int64) * cache_slots * DIM
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * cache_slots * DIM
+
+    inside = present[:, None] & (columns < DIM)
+    queries = tl.load(qkv + ((index - behind) * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + columns, inside, 0.0)
+    blocks = tl.cdiv(length - tl.max(behind, 0), BLOCK)  # A piece starts with a block that every query sees.
+    end = tl.where(part == parts - 1, tl.cdiv(length, BLOCK), (part + 1) * blocks // parts)
+    total, weight, peak = _attend_blocks(
+        tl.zeros((QUERIES_PAD, DIM_PAD), tl.float32), tl.zeros((QUERIES_PAD,), tl.float32),
+        tl.full((QUERIES_PAD,), -float("inf"), tl.float32), queries, keys, values, tables + table,
+        part * blocks // parts, end, length, length - behind, DIM, DIM_PAD, BLOCK, True,
+    )  # fmt: skip
+    result = total / weight[:, None]
+    targets = out + ((index - behind) * HEADS + head)[:, None] * DIM + columns
+    if parts == 1:
+        tl.store(targets, result, inside)
+        return
+
+    first = (kv_head * tl.num_programs(1) + piece - part) * QUERIES + member
+    tl.store(partials + (first + part * QUERIES)[:, None] * DIM + columns, result, inside)
+    tl.store(partial_logs + first + part * QUERIES, peak + tl.log2(weight), present)
+    tl.debug_barrier()  # One thread announces what all have stored.
+    counter = arrivals + index * KV_HEADS + kv_head
+    if tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1:
+        tl.store(counter, 0)
+        merged = _merge_pieces(partials, partial_logs, first, parts, present, QUERIES, QUERIES_PAD, DIM, DIM_PAD)
+        tl.store(targets, merged, inside)
+
+
+@triton.jit
+def _merge_pieces(
+    partials, logs, first, parts, present,
+    QUERIES: tl.constexpr, QUERIES_PAD: tl.constexpr, DIM: tl.constexpr, DIM_PAD: tl.constexpr,
+):  # fmt: skip
+    """Four at a turn, so that their loads overlap."""
+    LOWEST: tl.constexpr = -1e30  # Finite, so that a query that is not present gives no NaN.
+    columns = tl.arange(0, DIM_PAD)[None, :]
+    total, weight = tl.zeros((QUERIES_PAD, DIM_PAD), tl.float32), tl.zeros((QUERIES_PAD,), tl.float32)
+    peak = tl.full((QUERIES_PAD,), LOWEST, tl.float32)
+    for start in range(0, parts, 4):
+        for step in tl.static_range(4):
+            at, wanted = first + (start + step) * QUERIES, present & (start + step < parts)
+            log = tl.load(logs + at, wanted, LOWEST, cache_modifier=".cg")
+            known = wanted[:, None] & (columns < DIM)
+            result = tl.load(partials + at[:, None] * DIM + columns, known, 0.0, cache_modifier=".cg")
+            new_peak = tl.maximum(peak, log)
+            fade, share = tl.exp2(peak - new_peak), tl.exp2(log - new_peak)
+            total, weight, peak = total * fade[:, None] + result * share[:, None], weight * fade + share, new_peak
+    return total / weight[:, None]

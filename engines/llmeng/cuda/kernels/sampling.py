@@ -36,6 +36,17 @@ def _logit_of(bins, dtype: tl.constexpr):
 
 
 @triton.jit
+def forbid(logits, rows, masks, VOCAB: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr):
+    """Apply one mask to a block of its row's logits."""
+    index = tl.program_id(0).to(tl.int64)
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(masks + index * WORDS + ids // 32, ids < VOCAB, 0)
+    own = logits + tl.load(rows + index).to(tl.int64) * VOCAB + ids
+    values = tl.load(own, ids < VOCAB, 0.0).to(tl.float32)
+    tl.store(own, tl.where(((words >> (ids % 32)) & 1) == 1, values, -float("inf")), ids < VOCAB)
+
+
+@triton.jit
 def tally(histograms, logits, rows, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """Count a block of logits, the highest in bin 0."""
     index = tl.program_id(0).to(tl.int64)
