@@ -1,6 +1,7 @@
 """Find a model's files and read its shape."""
 
 import json
+import math
 import operator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -8,26 +9,37 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from engines.llmeng.awq import config as awq
-from engines.llmeng.families import FAMILIES, MULTIPLIERS, UNSUPPORTED, layer_windows
+from engines.llmeng.families import (
+    FAMILIES,
+    MULTIPLIERS,
+    UNSUPPORTED,
+    WITH_VISION,
+    layer_windows,
+    text_model,
+    with_one_rope,
+)
 from engines.llmeng.fp8 import config as fp8
 from engines.llmeng.hybrid import config as hybrid
 from engines.llmeng.settings import StartError
 
+ORIGINAL = "original_max_position_embeddings"
 ROPE_FIELDS = {
     "default": (),
     "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    "yarn": ("factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL),
+    "yarn": ("factor", ORIGINAL),
 }
 YARN_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+Width = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Experts(msgspec.Struct, frozen=True):
     count: Size = msgspec.field(name="num_experts")
     active: Size = msgspec.field(name="num_experts_per_tok")
     renormalize: bool = msgspec.field(name="norm_topk_prob", default=False)
+    shared_mlp: Width = msgspec.field(name="shared_expert_intermediate_size", default=0)  # see `SharedExpert`
 
 
 class DeltaNet(msgspec.Struct, frozen=True):
@@ -65,9 +77,16 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_positions: Size = msgspec.field(name="max_position_embeddings")
     norm_eps: float = msgspec.field(name="rms_norm_eps", default=1e-6)
     tied: bool = msgspec.field(name="tie_word_embeddings", default=False)
-    qk_norm: bool
+    qk_norm: bool  # from here to `overflows_float16` as in `Family`
     qkv_bias: bool = False
-    windows: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()  # see `layer_windows`
+    norm_offset: float = 0
+    post_norms: bool = False
+    scales_embedding: bool = False
+    overflows_float16: bool = False
+    activation: str = "silu"
+    query_scale: float = 1  # on attention's scores, beside the usual division by the root of head_dim
+    windows: tuple[Width, ...] = ()  # see `layer_windows`
+    local_thetas: tuple[float, ...] = ()  # for each layer, a base that it rotates by without scaling; 0 for the usual
     rope_type: str
     rope_theta: float
     rope_scaling: dict[str, float]
@@ -121,15 +140,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    raw = hybrid.text_config(read_json(path))
+    raw = text_model(read_json(path))
     if not raw:
         raise StartError(f"{path} is missing or empty; --model takes a folder in the Hugging Face layout")
     if str(raw.get("model_type")) not in FAMILIES:
-        raise StartError(f"model type {raw.get('model_type')!r} is not supported; use one of {', '.join(FAMILIES)}")
+        known = ", ".join(sorted([*FAMILIES, *WITH_VISION]))
+        raise StartError(f"model type {raw.get('model_type')!r} is not supported; use one of {known}")
     raw = {key: value for key, value in (FAMILIES[raw["model_type"]].defaults | raw).items() if value is not None}
     raw["quantization"] = read_quantization(raw.get("quantization_config"), path)
     try:
-        _check_arithmetic(raw, path)
+        _check_arithmetic(raw := with_one_rope(raw), path)
         config = msgspec.convert(raw | _derived(raw, folder), ModelConfig)
     except KeyError as error:
         raise StartError(f"{path} lacks {error}") from error
@@ -171,8 +191,12 @@ def read_quantization(stated: Any, path: Path) -> Quantization:
 def _check_arithmetic(raw: dict[str, Any], path: Path) -> None:
     """Refuse a model that would load, and then give other output than it was trained to."""
     rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-    keys = [key for key in UNSUPPORTED if raw.get(key)] + [key for key in MULTIPLIERS if raw.get(key, 1) != 1]
-    if not (family := FAMILIES[raw["model_type"]]).delta_net:
+    family = FAMILIES[raw["model_type"]]
+    keys = [key for key in UNSUPPORTED if raw.get(key) and key not in family.honours]
+    keys += [key for key in MULTIPLIERS if raw.get(key, 1) != 1]
+    if rope.get(ORIGINAL) not in (None, raw.get(ORIGINAL, rope.get(ORIGINAL))):
+        keys.append(f"two values of {ORIGINAL}")
+    if not family.delta_net:
         windows = layer_windows(raw, family) or [0] * raw["num_hidden_layers"]
         served = ["sliding_attention" if window else "full_attention" for window in windows]
         keys += ["layer_types"] if any(map(operator.ne, raw.get("layer_types", ()), served)) else []
@@ -183,8 +207,9 @@ def _check_arithmetic(raw: dict[str, Any], path: Path) -> None:
         keys.append("rope_scaling beside other rope_parameters")
     if keys:
         raise StartError(f"{path} sets {' and '.join(keys)}, which is not supported; use another engine for this model")
-    if raw.get("hidden_act", "silu") != "silu":
-        raise StartError(f"activation {raw['hidden_act']!r} is not supported; only silu is")
+    key, activation = family.activation
+    if raw.get(key, activation) != activation:
+        raise StartError(f"activation {raw[key]!r} is not supported for this family; only {activation} is")
 
 
 def _derived(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -201,12 +226,20 @@ def _derived(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
         end = read_json(folder / "tokenizer_config.json").get("eos_token")
         added = read_json(folder / "tokenizer.json").get("added_tokens", [])
         eos.update(token["id"] for token in added if token["content"] == end)
+    head_dim, windows = (
+        raw.get("head_dim", raw["hidden_size"] // raw["num_attention_heads"]),
+        layer_windows(raw, family),
+    )
     derived = {
+        **{key: value for key, value in family._asdict().items() if key in ModelConfig.__struct_fields__},
+        "activation": family.activation[1],
         "num_key_value_heads": raw.get("num_key_value_heads", raw["num_attention_heads"]),
-        "head_dim": raw.get("head_dim", raw["hidden_size"] // raw["num_attention_heads"]),
-        "qk_norm": family.qk_norm,
-        "qkv_bias": family.qkv_bias,
-        "windows": layer_windows(raw, family),
+        "head_dim": head_dim,
+        "query_scale": math.sqrt(head_dim / raw.get("query_pre_attn_scalar", head_dim)),
+        "windows": windows,
+        "local_thetas": [local * bool(each) for each in windows] if (local := raw.get("rope_local_base_freq")) else [],
+        "experts": None,
+        "delta": None,
         "rope_type": rope_type,
         "rope_theta": rope.get("rope_theta", raw.get("rope_theta", 10_000)),
         "rope_scaling": {key: rope[key] for key in ROPE_FIELDS[rope_type]},
@@ -215,9 +248,10 @@ def _derived(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
     if rope_type == "yarn":  # Qwen's configs leave max_position_embeddings as it was before the scaling.
         derived["rope_scaling"] |= {key: float(rope[key]) for key in YARN_OPTIONS if rope.get(key) is not None}
-        scaled = int(rope["original_max_position_embeddings"] * rope["factor"])
+        scaled = int(rope[ORIGINAL] * rope["factor"])
         derived["max_position_embeddings"] = max(raw["max_position_embeddings"], scaled)
     if family.experts:
         count = raw.get("num_local_experts") or raw["num_experts"]
-        derived |= {"experts": raw | {"num_experts": count}, "intermediate_size": raw["moe_intermediate_size"]}
+        experts = raw | {"num_experts": count} | ({"norm_topk_prob": True} if family.delta_net else {})
+        derived |= {"experts": experts, "intermediate_size": raw["moe_intermediate_size"]}
     return derived | (hybrid.hybrid_fields(raw, rope) if family.delta_net else {})

@@ -58,6 +58,8 @@ def check_features(settings: Settings, config: ModelConfig) -> None:
 def check_limits(settings: Settings, config: ModelConfig) -> None:
     if settings.device == "cpu" and (settings.attention == "triton" or settings.megakernel == "on"):
         raise StartError("--attention triton and --megakernel on need a CUDA device; leave them at auto")
+    if settings.dtype == "float16" and config.overflows_float16:
+        raise StartError("this model's activations overflow float16; use --dtype bfloat16")
     if settings.max_context > config.max_positions:
         raise StartError(
             f"--max-context {settings.max_context} is above the model's limit of {config.max_positions}; lower it"

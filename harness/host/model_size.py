@@ -58,6 +58,7 @@ def weight_bits(packing: Mapping[str, Any]) -> int | None:
 def stretched(config: Mapping[str, Any]) -> bool:
     """With these kinds of rotary scaling, engines allow more positions than the config states."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope.get("full_attention") or rope
     return rope.get("rope_type", rope.get("type")) in ("yarn", "linear", "dynamic")
 
 
@@ -73,15 +74,22 @@ def sizes(config: Mapping[str, Any]) -> dict[str, int]:
     embedding = hidden * config["vocab_size"]
     chosen = config.get("num_experts_per_tok", 1)
     routed = {"expert_parameters": layers * mlp * experts, "experts": experts, "experts_per_token": chosen}
+    attending = {"kv_values_per_token": 2 * layers * kv_heads * head, "attention_width": layers * heads * head}
     return {
         **(routed if experts else {}),
         "parameters": layers * (attention + router + mlp * max(experts, 1))
         + embedding * (1 if config.get("tie_word_embeddings") else 2),
         "active_parameters": layers * (attention + router + mlp * chosen) + embedding,
         "head_parameters": embedding,
-        "kv_values_per_token": 2 * layers * kv_heads * head,
-        "attention_width": layers * heads * head,
+        **({} if slides(config) else attending),
     }
+
+
+def slides(config: Mapping[str, Any]) -> bool:
+    """With a sliding window, the cost of attention does not grow with the context as the formulas assume."""
+    if config["model_type"] in ("mistral", "mixtral"):
+        return bool(config.get("sliding_window", config["model_type"] == "mistral"))
+    return bool(config.get("use_sliding_window"))
 
 
 def weight_bytes(facts: ModelFacts, settings: Mapping[str, Any]) -> int | None:

@@ -12,6 +12,7 @@ import torch
 
 from engines.llmeng.batch import Chunk, Constraints
 from engines.llmeng.config import DeltaNet, Experts, Quantization
+from engines.llmeng.families import GELU
 from engines.llmeng.hybrid.weights import build_hybrid
 from engines.llmeng.loading.formats import cache_format, reference_ops, weight_format
 from engines.llmeng.loading.memory import GPU_OVERHEAD, weight_bytes, working_bytes
@@ -40,7 +41,14 @@ MODELS = {  # The widths of real models, with few layers.
     "tiny-mixture": {"hidden": 64, "mlp": 96, "heads": 2, "kv_heads": 1, "head_dim": 64, "experts": Experts(16, 3)},
     "qwen3-30b-a3b": MIXTURE,
 }
-HYBRID = {"hidden": 1024, "mlp": 3584, "heads": 8, "kv_heads": 2, "head_dim": 256}
+HYBRID = {"hidden": 1024, "mlp": 3584, "heads": 8, "kv_heads": 2, "head_dim": 256, "norm_offset": 1}
+SHARED_EXPERT = HYBRID | {
+    "mlp": 128,
+    "experts": Experts(16, 4, True, 256),
+    "delta": DeltaNet(1, 64, 16, 16, 128, 128, 4),
+}
+GEMMA = HYBRID | {"mlp": 512, "windows": (100, 0), "local_thetas": (100.0, 0.0), "query_scale": 0.8, "activation": GELU}
+GEMMA |= {"post_norms": True, "scales_embedding": True}
 FP8, FP8_BLOCKS, AWQ = Quantization("fp8"), Quantization("fp8", 128), Quantization("awq", 128)
 EXACT = WeightFormat(torch.float32, "cuda")
 ON_HOPPER = pytest.mark.skipif(
@@ -72,7 +80,7 @@ def uneven_source(config):
 
     def fill(name, tensor):
         draw(name, tensor)
-        if not config.delta and ("q_norm" if config.qk_norm else "q_proj") in name:  # Qwen3.5's norms add 1.
+        if not config.norm_offset and ("q_norm" if config.qk_norm else "q_proj") in name:
             tensor *= 3
         if config.quantization.method != "none" and "_proj" in name:
             rows, columns = (torch.arange(size, device="cuda") for size in tensor.shape)
@@ -398,6 +406,22 @@ def test_biases_and_windows_go_without_the_megakernel(extra, make_config, make_r
     generate(checked, checked.settings, make_requests([(300, 30), (90, 40)], config.vocab), 20, BLOCK)
     checked.assert_within_rounding()
     assert (checked.settings.megakernel, checked.settings.eager) == ("off", False)
+
+
+@ON_HOPPER
+@pytest.mark.parametrize(
+    ("sizes", "quantization"),
+    [(GEMMA, Quantization()), (GEMMA, FP8), (SHARED_EXPERT, Quantization()), (SHARED_EXPERT, FP8)],
+    ids=["gemma3", "gemma3-fp8", "qwen3.5-moe", "qwen3.5-moe-fp8"],
+)
+def test_gemma_and_shared_experts_in_graphs(sizes, quantization, make_config, make_requests, generate):
+    config = make_config(**sizes, vocab=5003, quantization=quantization)
+    checked = Checked(config, make_settings(max_running=8, max_batch_tokens=256, prefix_cache=False), 24)
+    requests = make_requests([(size, 40) for size in (400, 90, 1, 129, 60, 61)], config.vocab)
+    generate(checked, checked.settings, requests, 24, BLOCK)
+    checked.assert_within_rounding()
+    assert not checked.runner.megakernels
+    assert all(route in checked.runner.graphs for _, route in checked.routes)
 
 
 def test_prompt_logprobs_match_those_given_while_generating(make_config, make_requests, generate):

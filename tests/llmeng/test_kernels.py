@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from engines.llmeng.batch import HELD, PENDING, Chunk
 from engines.llmeng.config import DeltaNet, Experts
+from engines.llmeng.families import GELU
 from engines.llmeng.fp8.format import Fp8Cache
 from engines.llmeng.hybrid.delta import Recurrent
 from engines.llmeng.loading.formats import reference_ops
@@ -78,8 +79,9 @@ def test_embedding_takes_pending_tokens_from_their_seats(make_config, both_ops):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_norm_and_activation(make_config, both_ops, dtype):
-    fast, reference = (ops.products for ops in both_ops(make_config(hidden=72, mlp=1096), dtype))
+@pytest.mark.parametrize("activation", ["silu", GELU])
+def test_norm_and_activation(make_config, both_ops, dtype, activation):
+    fast, reference = (ops.products for ops in both_ops(make_config(hidden=72, mlp=1096, activation=activation), dtype))
     x, weight, gate_up = noise(5, 72, dtype=dtype), noise(72, dtype=dtype), noise(2192, 72, dtype=dtype) / 8
     assert_close(fast.norm(x, weight), reference.norm(x.float(), weight.float()), dtype)
     assert_close(

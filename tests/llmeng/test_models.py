@@ -1,12 +1,15 @@
 """The engine's float32 output on a CPU against transformers'."""
 
+import contextlib
 import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from engines.llmeng.api.text import load_tokenizer
 from engines.llmeng.config import read_config
+from engines.llmeng.families import FAMILIES
 from engines.llmeng.kivi import layout
 from engines.llmeng.loading.runners import load_runners
 from engines.llmeng.messages import Generate, Sampling
@@ -37,7 +40,18 @@ DELTA = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
 }
+GEMMA = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 40,
+    "sliding_window": 9,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "initializer_range": 0.1,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
 VARIANTS = {
+    "gemma3": ("gemma3_text", GEMMA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | EXPERTS | {"shared_expert_intermediate_size": 40}),
     "qwen3.5": ("qwen3_5_text", DELTA),
     "moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True}),
     "moe-raw-shares": ("qwen3_moe", EXPERTS),
@@ -48,6 +62,11 @@ VARIANTS = {
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 2.0}}),
 }
+PLUMBING = {  # of every config in transformers
+    "_name_or_path", "architectures", "model_type", "transformers_version", "id2label", "label2id", "problem_type",
+    "return_dict", "output_attentions", "output_hidden_states", "is_encoder_decoder", "use_cache", "dtype",
+    "chunk_size_feed_forward", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id",
+}  # fmt: skip
 PASSAGE = "The river rose in the night, and by morning the lower fields were under water. The farmers met at the mill"
 MODES = {
     "alone": {"max_running": 1, "prefix_cache": False},
@@ -129,6 +148,52 @@ def test_logprobs_of_prompt_and_output_equal_transformers(case, generate):
     assert [[token for token, _ in each.top] for each in ours] == expected.topk(2).indices.tolist()
 
 
+def others(value):
+    """Values of a config's key that differ from this one. ... stands for leaving it out."""
+    yield ...
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            rest = {each: value[each] for each in value if each != key}
+            yield from (rest if other is ... else rest | {key: other} for other in others(inner))
+    elif isinstance(value, list):
+        yield value[1:] + value[:1] or [1]
+    elif isinstance(value, str):
+        yield "relu"
+    else:
+        yield not value if isinstance(value, bool) else 2 * (value or 1)
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in ("moe-raw-shares", "qwen3", "linear")])
+def test_a_key_that_the_engine_ignores_changes_nothing_in_transformers(name, tmp_path):
+    """Each key that transformers knows for the family is changed, and left out."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def read(stated):
+        (tmp_path / "config.json").write_text(json.dumps(stated))
+        return read_config(tmp_path)
+
+    def logits(weights):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path), dtype=torch.float32).eval()
+        model.load_state_dict(weights)
+        with torch.no_grad():
+            return model(torch.arange(2, 32)[None]).logits
+
+    weights = save_tiny(name, tmp_path).state_dict()
+    saved = AutoConfig.from_pretrained(tmp_path).to_dict()
+    stated, kind = {key: saved[key] for key in saved if key not in PLUMBING}, {"model_type": saved["model_type"]}
+    usual, expected, ignored = read(stated | kind), logits(weights), []
+    for changed in list(others(stated))[1:]:
+        with contextlib.suppress(StartError):
+            if changed != stated and read(changed | kind) == usual:
+                ignored.append(key := next(key for key in stated if stated[key] != changed.get(key, ...)))
+                assert torch.equal(logits(weights), expected), key
+    assert "attention_dropout" in ignored
+
+
+def test_every_family_is_compared_with_transformers():
+    assert {kind for kind, _ in VARIANTS.values()} == set(FAMILIES)
+
+
 def test_the_engine_reports_the_window_that_its_quantized_cache_has():
     assert UNQUANTIZED_TOKENS == layout.WINDOW
 
@@ -169,21 +234,16 @@ def test_each_family_reads_its_window_as_transformers_does(tmp_path, stated, win
     assert read_config(tmp_path).windows == windows
 
 
-def test_qwen3_5_as_published(tmp_path, generate, byte_tokenizer):
-    """Beside a vision model, with tied embeddings, and with a prompt longer than one span of the delta net."""
+def save_beside_vision(kind, text, vision, folder, **outer):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
-    config = AutoConfig.for_model("qwen3_5", text_config=TINY | DELTA, vision_config=vision, tie_word_embeddings=True)
+    config = AutoConfig.for_model(kind, text_config=TINY | text, vision_config=vision, **outer)
     torch.manual_seed(0)
-    model = scramble_and_save(AutoModelForImageTextToText.from_config(config).eval(), tmp_path)
-    assert "model.language_model.layers.0.linear_attn.A_log" in (tmp_path / "model.safetensors.index.json").read_text()
-    byte_tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
-    assert read_config(tmp_path).eos_ids == (256,)
+    return scramble_and_save(AutoModelForImageTextToText.from_config(config).eval(), folder)
 
-    settings, (runner,) = load_runners(Settings(model="", device="cpu"), read_config(tmp_path), tmp_path)
-    assert not settings.prefix_cache
+
+def assert_a_long_prompt_continues_alike(model, folder, generate):
+    settings, (runner,) = load_runners(Settings(model="", device="cpu"), read_config(folder), folder)
     prompt = torch.randint(300, (150,)).tolist()
     (tokens,), _ = generate(runner, settings, [Generate(0, prompt, 4, Sampling(logprobs=0))], 16, 16)
     with torch.no_grad():
@@ -191,11 +251,46 @@ def test_qwen3_5_as_published(tmp_path, generate, byte_tokenizer):
     assert [token.id for token in tokens] == best.indices.tolist()
     assert [token.logprobs.chosen for token in tokens] == pytest.approx(best.values.tolist(), abs=1e-3)
 
+
+def test_gemma3_as_published(tmp_path, generate):
+    """Beside a vision model, with a config in the older spelling that leaves out what has its default."""
+    vision = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    text = TINY | GEMMA | {"num_hidden_layers": 7}
+    del text["sliding_window_pattern"], text["query_pre_attn_scalar"]
+    model = save_beside_vision("gemma3", text, vision, tmp_path)
+    assert "language_model.model.layers.0.mlp" in (tmp_path / "model.safetensors.index.json").read_text()
+    published = {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": text | {"model_type": "gemma3_text"}}
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    assert read_config(tmp_path).eos_ids == (1, 106)
+    assert_a_long_prompt_continues_alike(model, tmp_path, generate)
+    with pytest.raises(StartError, match="overflow float16"):
+        load(tmp_path, dtype="float16")
+
+
+def test_qwen3_5_moe_as_published(tmp_path, generate):
+    """Beside a vision model, with all experts of a layer in two tensors, and beyond the context that YaRN stretched."""
+    text = VARIANTS["qwen3.5-moe"][1] | {"rope_parameters": YARN | {"mrope_section": [2, 1, 1]}}
+    model = save_beside_vision("qwen3_5_moe", text, QWEN_VISION, tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert model.state_dict()["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (6, 48, 48)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    assert_a_long_prompt_continues_alike(model, tmp_path, generate)
+
+
+def test_qwen3_5_as_published(tmp_path, generate, byte_tokenizer):
+    """Beside a vision model, with tied embeddings, and with a prompt longer than one span of the delta net."""
+    model = save_beside_vision("qwen3_5", DELTA, QWEN_VISION, tmp_path, tie_word_embeddings=True)
+    assert "model.language_model.layers.0.linear_attn.A_log" in (tmp_path / "model.safetensors.index.json").read_text()
+    byte_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    assert read_config(tmp_path).eos_ids == (256,)
+    assert_a_long_prompt_continues_alike(model, tmp_path, generate)
+
     for changes in ({"speculative": "ngram:3"}, {"tensor_parallel": 2}):
         with pytest.raises(StartError, match=r"not supported together with Qwen3\.5"):
             check_features(Settings(model="", **changes), read_config(tmp_path))
-    config.text_config.layer_types.reverse()
-    config.save_pretrained(tmp_path)
+    model.config.text_config.layer_types.reverse()
+    model.config.save_pretrained(tmp_path)
     with pytest.raises(StartError, match="layer_types must repeat"):
         read_config(tmp_path)
 
@@ -225,6 +320,8 @@ def test_experts_as_published(tmp_path):
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "for each kind of layer"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2}}, "rope_scaling beside"),
         ({"final_logit_softcapping": 30, "is_causal": False}, "sets final_logit_softcapping and is_causal"),
+        ({"dual_chunk_attention_config": {"chunk_size": 262144}}, "sets dual_chunk_attention_config"),
+        ({"rope_parameters": YARN, "original_max_position_embeddings": 32}, "two values of original_max"),
         ({"num_attention_heads": None}, "lacks 'num_attention_heads'"),
         ({"vocab_size": "many"}, "not a valid config"),
     ],

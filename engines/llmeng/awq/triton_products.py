@@ -52,7 +52,7 @@ class AwqProducts(TritonProducts):
         return self._multiply(residual, x, matrix.values, add=True)
 
     def gated_linear(self, x: Tensor, gate_up: Matrix, norm: Tensor | None = None) -> Tensor:
-        if len(x) > FUSED_UP_TO:
+        if len(x) > FUSED_UP_TO or self.gelu:
             return super().gated_linear(x, gate_up, norm)
         return self._multiply(x.new_empty(len(x), len(gate_up) // 2), self.norm(x, norm), gate_up.values, gated=True)
 

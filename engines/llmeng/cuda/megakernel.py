@@ -92,8 +92,8 @@ def start_compiling(
     needs = {
         "a Hopper GPU": (gpu.major, gpu.minor) == (9, 0),
         "a single rank": ranks == 1,
-        "a model without delta-net layers, biases or windows": not (
-            config.delta or config.qkv_bias or any(config.windows)
+        "a model without delta-net layers, biases, windows or Gemma's norms": not (
+            config.delta or config.qkv_bias or any(config.windows) or config.post_norms
         ),
         "at most 128 experts, in eights, up to 1,024 wide and 32 to a token": not experts
         or (experts.count in range(8, 129, 8) and config.mlp <= 1024 and experts.active <= 32),

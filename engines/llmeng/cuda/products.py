@@ -1,5 +1,7 @@
 """Linear layers on a GPU, for matrices that are in the model's own type or are expanded to it."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,8 +25,8 @@ class TritonProducts(Products):
         super().__init__(config, weight_format)
         self.device = device
         self.experts = ExpertKernels(config.experts, device) if config.experts else None
-        aligned = config.hidden % 8 == 0 and config.mlp % 8 == 0
-        self._fuses_gate = device.hopper and weight_format.dtype.itemsize == 2 and aligned
+        aligned = math.gcd(config.hidden, config.mlp, config.experts.shared_mlp if config.experts else 0) % 8 == 0
+        self._fuses_gate = device.hopper and weight_format.dtype.itemsize == 2 and aligned and not self.gelu
 
     def token_counts(self) -> list[int]:
         return self.experts.token_counts(self.format.dtype.itemsize) if self.experts else [1]
@@ -44,13 +46,13 @@ class TritonProducts(Products):
         return self.activate(self.linear(x, gate_up, norm))
 
     def activate(self, gate_and_up: Tensor) -> Tensor:
-        tokens, mlp = len(gate_and_up), self.config.mlp
+        tokens, mlp = len(gate_and_up), gate_and_up.shape[1] // 2
         out = gate_and_up.new_empty(tokens, mlp)
-        layers.activate[tokens, cdiv(mlp, 1024)](out, gate_and_up, mlp, 1024, **self.device.early)
+        layers.activate[tokens, cdiv(mlp, 1024)](out, gate_and_up, mlp, 1024, self.gelu, **self.device.early)
         return out
 
     def fused_gated_linear(self, x: Tensor, gate_up: Tensor) -> Tensor:
-        (tokens, hidden), mlp, processors = x.shape, self.config.mlp, self.device.processors
+        (tokens, hidden), mlp, processors = x.shape, len(gate_up) // 2, self.device.processors
         m, n, k = GATED["M"], GATED["N"], GATED["K"]
         out = x.new_empty(tokens, mlp)
         layers.gated_linear[(min(processors, cdiv(tokens, m) * cdiv(mlp, n)),)](

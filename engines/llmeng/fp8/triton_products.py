@@ -59,7 +59,7 @@ class Fp8Products(TritonProducts):
         return self._multiply(residual, self.quantize(x), matrix, add=True)
 
     def gated_linear(self, x: Tensor, gate_up: Matrix, norm: Tensor | None = None) -> Tensor:
-        if self._by_blocks(x, gate_up):
+        if self._by_blocks(x, gate_up) or self.gelu:
             return self.activate(self.linear(x, gate_up, norm))
         return self._multiply(x.new_empty(len(x), len(gate_up) // 2), self.quantize(x, norm), gate_up, gated=True)
 

@@ -5,14 +5,6 @@ from typing import Any
 from engines.llmeng.settings import StartError
 
 
-def text_config(raw: dict[str, Any]) -> dict[str, Any]:
-    """The published checkpoints nest it beside a vision model's."""
-    nested = raw.get("text_config")
-    if raw.get("model_type") == "qwen3_5" and isinstance(nested, dict):
-        return nested | {key: value for key, value in raw.items() if value is not None}
-    return raw
-
-
 def hybrid_fields(raw: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     """From here on, the number of layers counts the attention layers alone."""
     layers, kinds = raw["num_hidden_layers"], raw.get("layer_types")
@@ -21,12 +13,13 @@ def hybrid_fields(raw: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     pattern = (["linear_attention"] * (period - 1) + ["full_attention"]) * (layers // period)
     if layers % period or (kinds or pattern) != pattern or not raw.get("attn_output_gate", True):
         raise StartError("layer_types must repeat one run of delta-net layers that ends in a gated attention layer")
-    head_dim = raw.get("head_dim", 256)
+    if raw.get("output_gate_type", "silu") not in ("silu", "swish") or not raw.get("norm_topk_prob", True):
+        raise StartError("output_gate_type must be silu and norm_topk_prob true; use another engine for this model")
+    head_dim = raw["head_dim"]
     rotary_dim = int(head_dim * rope.get("partial_rotary_factor", raw.get("partial_rotary_factor", 0.25)))
     if rotary_dim % 2 or rotary_dim > head_dim or raw["linear_num_value_heads"] % raw["linear_num_key_heads"]:
         raise StartError("an even number of channels must rotate, and value heads must be a multiple of key heads")
     return {
         "num_hidden_layers": layers // period,
-        "head_dim": head_dim,
         "delta": raw | {"run": period - 1, "rotary_dim": rotary_dim},
     }

@@ -14,13 +14,14 @@ from torch.nn import functional
 
 from engines.llmeng.config import DeltaNet, ModelConfig
 from engines.llmeng.model.matrices import Matrix
+from engines.llmeng.model.mlp import Mlp
 
 SPAN = 64  # tokens whose updates are solved for together
 UNIT_EPS = 1e-6
 
 
 @dataclass
-class DeltaLayer:
+class DeltaLayer(Mlp):
     index: int  # among the delta-net layers
     norm: Tensor  # [hidden]
     inward: Matrix  # [channels + 2 value_heads, hidden]: queries, keys, values, strengths and time steps
@@ -29,9 +30,6 @@ class DeltaLayer:
     gate: Matrix  # [value_heads * value_dim, hidden]
     out_norm: Tensor  # [value_dim]
     out: Matrix  # [hidden, value_heads * value_dim]
-    mlp_norm: Tensor  # [hidden]
-    gate_up: Matrix  # [2 mlp, hidden]
-    down: Matrix  # [hidden, mlp]
 
 
 @dataclass

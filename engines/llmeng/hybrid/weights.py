@@ -1,6 +1,7 @@
 """Qwen3.5's tensors, rearranged so that its attention layers are Qwen3's with a gate."""
 
 import re
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -10,7 +11,16 @@ from torch.nn import functional
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.hybrid.delta import DeltaLayer
 from engines.llmeng.model.matrices import Matrix
-from engines.llmeng.model.weights import Projection, Reader, Weights, build_weights, projections, rotary_table
+from engines.llmeng.model.weights import (
+    Projection,
+    Reader,
+    Weights,
+    build_weights,
+    projections,
+    read_routing,
+    rotary_table,
+    shared_projections,
+)
 
 
 def delta_projections(config: ModelConfig) -> dict[str, Projection]:
@@ -29,11 +39,12 @@ def delta_projections(config: ModelConfig) -> dict[str, Projection]:
 
 
 def extra_projections(config: ModelConfig) -> list[Projection]:
-    """What comes with each attention layer, beyond what Qwen3 has: its gate, and a run of delta-net layers."""
+    """What each attention layer brings beyond Qwen3's: its gate, a run of delta-net layers, and shared experts."""
     if not config.delta:
         return []
     gate = Projection({"self_attn.q_proj": config.heads * config.head_dim}, config.hidden)
-    return [gate, *list(delta_projections(config).values()) * config.delta.run]
+    shared = list(shared_projections(config).values())
+    return [gate, *shared, *[*delta_projections(config).values(), *shared] * config.delta.run]
 
 
 def build_hybrid(config: ModelConfig, reader: Reader, positions: int) -> Weights:
@@ -45,20 +56,12 @@ def build_hybrid(config: ModelConfig, reader: Reader, positions: int) -> Weights
     gates = []
 
     def stored_name(name: str) -> str:
-        return re.sub(r"\d+", lambda index: str((int(index[0]) + 1) * (net.run + 1) - 1), name)
-
-    def norm(name: str, size: int) -> Tensor:
-        """It is stored as its difference from 1."""
-        return (reader.tensor(name, size, dtype=torch.float32) + 1).to(reader.format.dtype)
+        return re.sub(r"\d+", lambda index: str((int(index[0]) + 1) * (net.run + 1) - 1), name, count=1)
 
     def tensor_as_qwen3(name: str, tensor: Tensor) -> None:
-        name, module = stored_name(name), name.split(".")[-2]
-        if module in ("q_norm", "k_norm"):
-            tensor.copy_(norm(name, dim)[order])
-        elif module.endswith("norm"):
-            tensor.copy_(norm(name, hidden))
-        else:
-            reader.source(name, tensor)
+        reader.source(stored_name(name), tensor)
+        if name.split(".")[-2] in ("q_norm", "k_norm"):
+            tensor.copy_(tensor[order])
 
     def matrix_as_qwen3(module: str, matrix: Matrix) -> None:
         if not module.endswith(("q_proj", "k_proj")):
@@ -78,14 +81,15 @@ def build_hybrid(config: ModelConfig, reader: Reader, positions: int) -> Weights
         log_rates, biases = (
             reader.tensor(own + name, net.value_heads, dtype=torch.float32) for name in ("A_log", "dt_bias")
         )
+        matrices: dict[str, Any] = {field: reader.matrix(at, each) for field, each in delta_projections(config).items()}
         return DeltaLayer(
             index=index,
-            norm=norm(at + "input_layernorm.weight", hidden),
+            norm=reader.norm(at + "input_layernorm", hidden, config.norm_offset),
             taps=reader.tensor(own + "conv1d.weight", net.channels, 1, net.taps)[:, 0].T.contiguous(),
             rates=torch.stack([-log_rates.exp(), biases]),
             out_norm=reader.tensor(own + "norm.weight", net.value_dim),
-            mlp_norm=norm(at + "post_attention_layernorm.weight", hidden),
-            **{field: reader.matrix(at, each) for field, each in delta_projections(config).items()},
+            mlp_norm=reader.norm(at + "post_attention_layernorm", hidden, config.norm_offset),
+            **matrices | read_routing(config, reader, at),
         )
 
     weights = build_weights(config, Reader(tensor_as_qwen3, reader.format, matrix_as_qwen3), 0)

@@ -38,6 +38,8 @@ def resolve(asked: Settings, config: ModelConfig) -> Settings:
     if dtype == "auto" and has_gpu:
         has_bfloat16 = torch.cuda.get_device_capability() >= (8, 0)
         dtype = "bfloat16" if has_bfloat16 and config.stored_dtype != "float16" else "float16"
+        if dtype == "float16" and config.overflows_float16:
+            dtype = "bfloat16" if has_bfloat16 else "float32"
     settings = replace(
         asked,
         device=device,

@@ -25,7 +25,7 @@ def weight_format(settings: Settings, config: ModelConfig) -> WeightFormat:
     if method == "awq":
         return Awq(dtype, device, group)
     if method == "fp8":
-        split_widths = (config.mlp, config.heads * config.head_dim)
+        split_widths = (config.mlp, config.heads * config.head_dim, config.experts.shared_mlp if config.experts else 0)
         if group and settings.tensor_parallel > 1:  # A rank's columns may start inside a block.
             group = math.gcd(group, *split_widths)
         hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9

@@ -45,8 +45,9 @@ def weight_bytes(settings: Settings, config: ModelConfig) -> int:
     matrices = [*projections(config).values(), *extra_projections(config)]
     layer = sum(each.experts * stored.matrix_bytes(each.rows, each.columns) for each in matrices)
     rows = config.vocab + (0 if config.tied else config.vocab // settings.tensor_parallel)
-    rows += config.layers * (2 + (config.experts.count if config.experts else 0))  # norms and routers
-    rotary = 4 * settings.max_context * config.head_dim
+    layers = config.layers * (1 + (config.delta.run if config.delta else 0))
+    rows += layers * (2 + 2 * config.post_norms + (config.experts.count if config.experts else 0))  # norms and routers
+    rotary = 4 * settings.max_context * config.head_dim * len({0, *config.local_thetas})
     return config.layers * layer + rows * config.hidden * stored.dtype.itemsize + rotary
 
 
@@ -64,10 +65,13 @@ def _step_bytes(settings: Settings, config: ModelConfig, tokens: int) -> int:
     """The activations of a layer. The allocator seldom fits the MLP's into the room that attention's have left."""
     stored = weight_format(settings, config)
     if config.experts:
-        mlp = config.experts.active * (2 * config.mlp + config.hidden)
-    else:  # Hopper activates gate and up before it stores them.
-        mlp = config.mlp * (1 if stored.dtype.itemsize == 2 and torch.cuda.get_device_capability()[0] == 9 else 3)
+        mlp = config.experts.active * (2 * config.mlp + config.hidden) + 3 * config.experts.shared_mlp
+    else:  # Hopper applies SiLU to gate and up before it stores them.
+        fusable = stored.dtype.itemsize == 2 and config.activation == "silu"
+        mlp = config.mlp * (1 if fusable and torch.cuda.get_device_capability()[0] == 9 else 3)
     attention = 2 * (config.heads + config.kv_heads) * config.head_dim
-    numbers = 2 * config.hidden + attention + mlp + (3 * config.delta.channels if config.delta else 0)
+    numbers = (
+        (2 + config.post_norms) * config.hidden + attention + mlp + (3 * config.delta.channels if config.delta else 0)
+    )
     scratch = max(stored.scratch_bytes(tokens, each.rows, each.columns) for each in projections(config).values())
     return tokens * numbers * stored.dtype.itemsize + scratch

@@ -15,7 +15,7 @@ class _Step:
         self.inputs = inputs
         self.tables = [inputs.tables[at : at - (-length // block_size)] for at, length, *_ in inputs.spans]
         self.slots = inputs.slots.long()
-        self.turn: tuple[Tensor, Tensor] | None = None  # the factors of a head, and of it with its halves swapped
+        self.turns: dict[int, tuple[Tensor, Tensor]] = {}  # by table: the factors of a head, and of its swapped halves
 
 
 class Attention:
@@ -42,10 +42,11 @@ class Attention:
             exact[:, :heads] *= qk_norm[0]
             exact[:, heads:] *= qk_norm[1]
         step = self._step(inputs)
-        if step.turn is None:
+        if id(rotary) not in step.turns:
             cos, sin = rotary[inputs.positions, None].chunk(2, dim=2)
-            step.turn = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
-        qk.copy_(exact.roll(dim // 2, 2).mul_(step.turn[1]).addcmul_(exact, step.turn[0]))
+            step.turns[id(rotary)] = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
+        own, swapped = step.turns[id(rotary)]
+        qk.copy_(exact.roll(dim // 2, 2).mul_(swapped).addcmul_(exact, own))
         stored = self.format.encode(qkv[:, heads:]).transpose(0, 1)
         _as_copyable(cache).flatten(0, 1).index_copy_(1, step.slots, _as_copyable(stored))
         return qkv[:, :heads]

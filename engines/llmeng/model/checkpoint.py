@@ -1,5 +1,6 @@
 """Where weights come from: safetensors files, or a random generator."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from engines.llmeng.config import read_json
 from engines.llmeng.model.matrices import Source
 from engines.llmeng.settings import StartError
 
+BESIDE_VISION = re.compile(r"^(model\.)?language_model\.")  # Such a text model's names are a level deeper.
+STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # as [experts, rows, columns]
+
 
 class Cut(NamedTuple):
     """The slice of a matrix that one rank wants."""
@@ -21,13 +25,39 @@ class Cut(NamedTuple):
     start: int
 
 
+class _Stored(NamedTuple):
+    tensor: Any  # as safetensors opens it, unread
+    shape: list[int]
+    expert: int | None = None  # if `tensor` stacks all experts
+    first_row: int = 0
+
+    def read(self, part: tuple[slice, ...]) -> Tensor:
+        if self.expert is None:
+            return self.tensor[part]  # type: ignore[no-any-return]
+        return self.tensor[self.expert, self.first_row : self.first_row + self.shape[0]][part]  # type: ignore[no-any-return]
+
+
+def _tensors_in(tensor: Any, key: str) -> dict[str, _Stored]:
+    """By the names that they have in a text model with a tensor for each expert."""
+    name, shape = BESIDE_VISION.sub(r"\1", key), tensor.get_shape()
+    layer, _, stack = name.rpartition(".experts.")
+    if stack not in STACKED or len(shape) != 3:
+        return {name: _Stored(tensor, shape)}
+    rows = shape[1] // len(STACKED[stack])
+    return {
+        f"{layer}.experts.{expert}.{part}.weight": _Stored(tensor, [rows, shape[2]], expert, index * rows)
+        for expert in range(shape[0])
+        for index, part in enumerate(STACKED[stack])
+    }
+
+
 class Checkpoint:
     """A `Source` that reads safetensors. `cuts` names the modules of which only a slice is wanted."""
 
     def __init__(self, folder: Path, cuts: Mapping[str, Cut] | None = None) -> None:
         self._folder = folder
         self._cuts = cuts or {}
-        self._files: dict[str, tuple[Any, str]] = {}
+        self._stored: dict[str, _Stored] = {}
         shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
         names = sorted({str(name) for name in shards.values()}) if isinstance(shards, dict) else ["model.safetensors"]
         for name in names:
@@ -35,21 +65,21 @@ class Checkpoint:
                 file: Any = safe_open(folder / name, "pt")
             except (OSError, SafetensorError) as error:
                 raise StartError(f"cannot read {folder / name}: {error}; fetch it, or pass --dummy-weights") from error
-            keys = file.keys()  # Beside a vision model, the text model's names are a level deeper.
-            self._files |= {key.replace("model.language_model.", "model."): (file, key) for key in keys}
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                self._stored |= _tensors_in(file.get_slice(key), key)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored
 
     def __call__(self, name: str, tensor: Tensor) -> None:
         shape, part = self.locate(name, tensor)
         stored = self._open(name, shape)
-        if stored.get_dtype().startswith("F8") and tensor.itemsize > 1:
+        if stored.tensor.get_dtype().startswith("F8") and tensor.itemsize > 1:
             raise StartError(
                 f"{name} is stored in FP8; that needs a weight_scale_inv beside it and an fp8 quantization_config, "
                 "and cannot be served for the embedding, the head or a router"
             )
-        tensor.copy_(stored[part])
+        tensor.copy_(stored.read(part))
 
     def locate(self, name: str, tensor: Tensor) -> tuple[list[int], tuple[slice, ...]]:
         """The shape that `name` must have in the checkpoint, and which part of it belongs in `tensor`."""
@@ -60,16 +90,14 @@ class Checkpoint:
 
     def whole(self, name: str, shape: list[int]) -> Tensor:
         """Uncut, and in the type in which it is stored."""
-        tensor: Tensor = self._open(name, shape)[:]
-        return tensor
+        return self._open(name, shape).read((slice(None),))
 
-    def _open(self, name: str, shape: list[int]) -> Any:
-        if name not in self._files:
+    def _open(self, name: str, shape: list[int]) -> _Stored:
+        if name not in self._stored:
             raise StartError(f"the checkpoint in {self._folder} lacks {name}")
-        file, key = self._files[name]
-        stored = file.get_slice(key)
-        if stored.get_shape() != shape:
-            raise StartError(f"{name} is {stored.get_shape()}, but config.json makes it {shape}")
+        stored = self._stored[name]
+        if stored.shape != shape:
+            raise StartError(f"{name} is {stored.shape}, but config.json makes it {shape}")
         return stored
 
 

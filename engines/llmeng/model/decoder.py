@@ -6,6 +6,7 @@ from torch.nn import functional
 from engines.llmeng.hybrid.delta import DeltaLayer
 from engines.llmeng.model.cache import Cache
 from engines.llmeng.model.inputs import Field, Inputs
+from engines.llmeng.model.mlp import add_mlp
 from engines.llmeng.model.ops import TorchOps
 from engines.llmeng.model.weights import Weights
 
@@ -20,25 +21,25 @@ def final_states(ops: TorchOps, weights: Weights, cache: Cache, inputs: Inputs, 
     """What the head multiplies: [tokens, hidden], or [rows, hidden] for the last token of each chunk."""
     products, attention = ops.products, ops.attention
     x = ops.embed(weights.embedding, inputs, cache.last_tokens)
+    if weights.embedding_scale is not None:
+        x *= weights.embedding_scale
     for layer, kv in zip(weights.layers, cache.kv, strict=True):
         for delta in layer.deltas:
             x = _delta_layer(ops, x, delta, cache, inputs)
         qkv = products.linear(x, layer.qkv, layer.attention_norm)
         if layer.qkv_bias is not None:
             qkv += layer.qkv_bias
-        queries = attention.rotate_and_store(qkv, layer.qk_norm, weights.rotary, kv, inputs)
+        rotary = weights.rotary if layer.rotary is None else layer.rotary
+        queries = attention.rotate_and_store(qkv, layer.qk_norm, rotary, kv, inputs)
         attended = attention.attend(queries, kv, inputs, layer.window)
         if layer.gate is not None:
             attended *= products.linear(x, layer.gate, layer.attention_norm).sigmoid_()
         if layer is weights.layers[-1] and inputs.shape.tiles and not every_token:  # The others affect nothing now.
             last = inputs.rows[:, Field.LAST]
             x, attended = x.index_select(0, last), attended.index_select(0, last)
-        x = products.add_linear(x, attended, layer.out)
+        x = products.add_branch(x, attended, layer.out, layer.after_attention_norm)
         del qkv, queries, attended  # The MLP is where a step takes the most memory.
-        if layer.router is None:
-            x = products.add_linear(x, products.gated_linear(x, layer.gate_up, layer.mlp_norm), layer.down)
-        else:
-            x = products.add_experts(x, x, layer.mlp_norm, layer.router, layer.gate_up, layer.down)
+        x = add_mlp(products, x, layer)
     return products.norm(x, weights.norm)
 
 
@@ -50,4 +51,4 @@ def _delta_layer(ops: TorchOps, x: Tensor, layer: DeltaLayer, cache: Cache, inpu
     recalled = functional.rms_norm(recalled, layer.out_norm.shape, layer.out_norm, ops.config.norm_eps)
     gated = functional.silu(products.linear(normed, layer.gate)).mul_(recalled.flatten(1))
     x = products.add_linear(x, gated, layer.out)
-    return products.add_linear(x, products.gated_linear(x, layer.gate_up, layer.mlp_norm), layer.down)
+    return add_mlp(products, x, layer)

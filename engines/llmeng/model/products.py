@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engines.llmeng.config import ModelConfig
+from engines.llmeng.families import GELU
 from engines.llmeng.model.matrices import Matrix, WeightFormat
 
 
@@ -17,6 +18,7 @@ class Products:
     def __init__(self, config: ModelConfig, weight_format: WeightFormat) -> None:
         self.config = config
         self.format = weight_format
+        self.gelu = config.activation == GELU
 
     def token_counts(self) -> list[int]:
         """Steps of these sizes use every kernel."""
@@ -32,9 +34,15 @@ class Products:
         """May overwrite `residual`."""
         return residual.addmm_(self.format.round_input(x), self.expand(matrix).T)
 
+    def add_branch(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Tensor | None) -> Tensor:
+        """Like `add_linear`, with a norm on the product if there is one."""
+        if norm is None:
+            return self.add_linear(residual, x, matrix)
+        return residual.add_(self.norm(self.linear(x, matrix), norm))
+
     def gated_linear(self, x: Tensor, gate_up: Matrix, norm: Tensor | None = None) -> Tensor:
         gate, up = self.linear(x, gate_up, norm).chunk(2, dim=1)
-        return functional.silu(gate).mul_(up)
+        return (functional.gelu(gate, approximate="tanh") if self.gelu else functional.silu(gate)).mul_(up)
 
     def add_experts(
         self, residual: Tensor, x: Tensor, norm: Tensor | None, router: Tensor, gate_up: Matrix, down: Matrix

@@ -7,26 +7,33 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.hybrid.delta import DeltaLayer
 from engines.llmeng.model.matrices import Matrix, Source, WeightFormat
+from engines.llmeng.model.mlp import Mlp, SharedExpert
 
 MatrixSource = Callable[[str, Matrix], None]
 """Fills a matrix from the module of that name."""
 
+NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}  # modules, by field of a layer
+POST_NORMS = NORMS | {
+    "after_attention_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "after_mlp_norm": "post_feedforward_layernorm",
+}
+
 
 @dataclass
-class Layer:
+class Layer(Mlp):
     attention_norm: Tensor  # [hidden]
     qkv: Matrix  # [(heads + 2 kv_heads) * head_dim, hidden]
     qk_norm: Tensor | None  # [2, head_dim]
     out: Matrix  # [hidden, heads * head_dim]
-    mlp_norm: Tensor  # [hidden]
-    gate_up: Matrix  # [2 mlp, hidden]
-    down: Matrix  # [hidden, mlp]
-    router: Tensor | None = None  # [experts, hidden]; with it, gate_up and down hold one expert after the other
+    after_attention_norm: Tensor | None = None  # [hidden]
+    rotary: Tensor | None = None  # in place of the model's
     gate: Matrix | None = None  # [heads * head_dim, hidden], on what attention gives
     qkv_bias: Tensor | None = None
     window: int = 0  # how many tokens a query sees; 0 for all
@@ -40,6 +47,7 @@ class Weights:
     norm: Tensor  # [hidden]
     head: Tensor  # [vocab, hidden]
     rotary: Tensor  # [positions, head_dim] in float32: cosines, then sines
+    embedding_scale: Tensor | None = None  # rounded to the model's type, as it was in training
 
 
 class Projection(NamedTuple):
@@ -67,6 +75,13 @@ def projections(config: ModelConfig) -> dict[str, Projection]:
     }
 
 
+def shared_projections(config: ModelConfig) -> dict[str, Projection]:
+    """By field of `SharedExpert`; none if the model has none."""
+    at, width = "mlp.shared_expert.", config.experts.shared_mlp if config.experts else 0
+    gate_up = Projection({at + "gate_proj": width, at + "up_proj": width}, config.hidden)
+    return {"gate_up": gate_up, "down": Projection({at + "down_proj": config.hidden}, width)} if width else {}
+
+
 class Reader:
     """Makes a model's tensors and fills them. `matrices` replaces the format's own way of reading `source`."""
 
@@ -78,6 +93,11 @@ class Reader:
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         self.source(name, tensor := torch.empty(shape, dtype=dtype or self.format.dtype, device=self.format.device))
         return tensor
+
+    def norm(self, module: str, size: int, offset: float, scale: float = 1) -> Tensor:
+        if (offset, scale) == (0, 1):
+            return self.tensor(f"{module}.weight", size)
+        return ((self.tensor(f"{module}.weight", size, dtype=torch.float32) + offset) * scale).to(self.format.dtype)
 
     def unquantized(self, module: str, rows: int, columns: int) -> Tensor:
         plain = WeightFormat(self.format.dtype, self.format.device)
@@ -97,30 +117,51 @@ class Reader:
 def build_weights(config: ModelConfig, reader: Reader, positions: int, head_rows: slice = slice(None)) -> Weights:
     embedding = reader.unquantized("model.embed_tokens", config.vocab, config.hidden)
     own_rows = embedding[head_rows]
+    layers = [build_layer(config, reader, index) for index in range(config.layers)]
+    tables = {
+        theta: rotary_table(replace(config, rope_type="default", rope_theta=theta), positions).to(embedding.device)
+        for theta in set(config.local_thetas) - {0}
+    }
+    for layer, theta in zip(layers, config.local_thetas, strict=False):
+        layer.rotary = tables.get(theta)
     return Weights(
         embedding=embedding,
-        layers=[build_layer(config, reader, index) for index in range(config.layers)],
-        norm=reader.tensor("model.norm.weight", config.hidden),
+        layers=layers,
+        norm=reader.norm("model.norm", config.hidden, config.norm_offset),
         head=own_rows if config.tied else reader.unquantized("lm_head", len(own_rows), config.hidden),
         rotary=rotary_table(config, positions).to(embedding.device),
+        embedding_scale=embedding.new_tensor(config.hidden**0.5) if config.scales_embedding else None,
     )
 
 
 def build_layer(config: ModelConfig, reader: Reader, index: int) -> Layer:
-    at, hidden = f"model.layers.{index}.", config.hidden
+    at, hidden, offset = f"model.layers.{index}.", config.hidden, config.norm_offset
     matrices: dict[str, Any] = {field: reader.matrix(at, each) for field, each in projections(config).items()}
-    qk_norms = [reader.tensor(f"{at}self_attn.{each}_norm.weight", config.head_dim) for each in "qk" if config.qk_norm]
+    scales = {"q": config.query_scale, "k": 1} if config.qk_norm else {}
+    qk_norms = [reader.norm(f"{at}self_attn.{each}_norm", config.head_dim, offset, by) for each, by in scales.items()]
     parts = projections(config)["qkv"].parts if config.qkv_bias else {}
     biases = [reader.tensor(f"{at}{name}.bias", rows) for name, rows in parts.items()]
+    norms: dict[str, Any] = {
+        field: reader.norm(at + name, hidden, offset)
+        for field, name in (POST_NORMS if config.post_norms else NORMS).items()
+    }
     return Layer(
-        attention_norm=reader.tensor(at + "input_layernorm.weight", hidden),
         qk_norm=torch.stack(qk_norms) if qk_norms else None,
-        mlp_norm=reader.tensor(at + "post_attention_layernorm.weight", hidden),
-        router=reader.unquantized(at + "mlp.gate", config.experts.count, hidden) if config.experts else None,
         qkv_bias=torch.cat(biases) if biases else None,
         window=config.windows[index] if config.windows else 0,
-        **matrices,
+        **matrices | norms | read_routing(config, reader, at),
     )
+
+
+def read_routing(config: ModelConfig, reader: Reader, at: str) -> dict[str, Any]:
+    """The fields of `Mlp` that only a mixture has."""
+    if not config.experts:
+        return {}
+    fields: dict[str, Any] = {"router": reader.unquantized(at + "mlp.gate", config.experts.count, config.hidden)}
+    if shared := {field: reader.matrix(at, each) for field, each in shared_projections(config).items()}:
+        share = reader.unquantized(at + "mlp.shared_expert_gate", 1, config.hidden)
+        fields["shared"] = SharedExpert(**shared, share=share)
+    return fields
 
 
 def rotary_table(config: ModelConfig, positions: int) -> Tensor:

@@ -81,6 +81,11 @@ class ShardedProducts(Products):
         own = self._own
         return _summed(own.linear(x, matrix) if distributed.get_rank() else own.add_linear(residual, x, matrix))
 
+    def add_branch(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Tensor | None) -> Tensor:
+        if norm is None:
+            return self.add_linear(residual, x, matrix)
+        return residual.add_(self.norm(_summed(self._own.linear(x, matrix)), norm))
+
     def add_experts(
         self, residual: Tensor, x: Tensor, norm: Tensor | None, router: Tensor, gate_up: Matrix, down: Matrix
     ) -> Tensor:

@@ -204,7 +204,7 @@ def test_gpu_machines_get_their_own_defaults(monkeypatch):
     assert machine.hardware_name(Machine(gpus=[Gpu("H100", 1)] * 4), (2, 3)) == "2 x H100"
 
 
-@pytest.mark.parametrize("kind", ["LlamaConfig", "Qwen3Config", "Qwen3MoeConfig"])
+@pytest.mark.parametrize("kind", ["LlamaConfig", "MistralConfig", "Qwen2Config", "Qwen3Config", "Qwen3MoeConfig"])
 def test_model_sizes_match_transformers(kind):
     import torch
     import transformers
@@ -213,6 +213,25 @@ def test_model_sizes_match_transformers(kind):
     with torch.device("meta"):
         real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert model_size.model_facts(config.to_dict(), None).parameters == pytest.approx(real, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma3_text", "qwen3_5_moe", "qwen3_5_moe_text"])
+def test_a_family_that_the_formulas_do_not_describe_has_no_size(kind):
+    import transformers
+
+    facts = model_size.model_facts(transformers.AutoConfig.for_model(kind).to_dict(), None)
+    assert (facts.parameters, facts.kv_values_per_token, facts.recurrent) == (None, None, "qwen" in kind)
+
+
+def test_a_window_leaves_the_cost_of_attention_unknown():
+    import transformers
+
+    def facts(kind, **changes):
+        return model_size.model_facts(transformers.AutoConfig.for_model(kind, **changes).to_dict(), None)
+
+    assert (facts("mistral").kv_values_per_token, facts("mistral").attention_width) == (None, None)
+    assert facts("mistral", sliding_window=None).kv_values_per_token == 2 * 32 * 8 * 128
+    assert facts("qwen2").kv_values_per_token
 
 
 def test_a_model_picks_the_entries_that_were_written_for_it():

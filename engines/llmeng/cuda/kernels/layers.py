@@ -78,14 +78,18 @@ def gated(gate, up):
 
 
 @triton.jit
-def activate(out, gate_up, MLP: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def activate(out, gate_up, MLP: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, EARLY: tl.constexpr):
     wait_for_input(EARLY)
     index = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = gate_up + index * 2 * MLP + columns
     gate = tl.load(source, columns < MLP, 0.0).to(tl.float32)
     up = tl.load(source + MLP, columns < MLP, 0.0).to(tl.float32)
-    tl.store(out + index * MLP + columns, gated(gate, up), columns < MLP)
+    if GELU:  # in its approximation by tanh, where (1 + tanh(z)) / 2 is the sigmoid of 2 z
+        result = tl.fdiv(gate, 1 + tl.exp(-1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))) * up
+    else:
+        result = gated(gate, up)
+    tl.store(out + index * MLP + columns, result, columns < MLP)
 
 
 @triton.jit

@@ -62,8 +62,10 @@ struct Task {
     position = row[FIELD_LENGTH] - 1 - (row[FIELD_LAST] - first);
   }
   inline int length() const { return position + count; }
-  inline int begin() const { return WINDOW ? max(position + 1 - WINDOW, 0) / SPAN * SPAN : 0; }  // of its first span
 };
+
+// Where a task's keys start. As a function, it changed the machine code for models without a window.
+#define FIRST_SPAN(task) (WINDOW ? max(task.position + 1 - WINDOW, 0) / SPAN * SPAN : 0)
 
 // Thread t has cell t % 16 of lines t / 16, t / 16 + 8 and so on. Lines past the end, which may be NaN, become 0.
 struct Loader {
@@ -139,7 +141,7 @@ struct Loader {
   inline void run(const Task& task, long long deadline) {
     auto own = reinterpret_cast<const char*>(qkv + (long long)(task.first + line) * QKV + task.head * DIM + cell * 8);
     uint2 key_codes[16], value_codes[16];
-    int begin = task.begin();
+    const int begin = FIRST_SPAN(task);
     if (CACHE_BITS == 8) fetch(key_codes, cached(task, false, begin)), fetch(value_codes, cached(task, true, begin));
     copy<2 * QKV>(queries, {{own, own + 64 * 2 * QKV}, task.count - line}, deadline);
     ROLLED for (int start = begin; start < task.length(); start += SPAN) {
@@ -266,9 +268,9 @@ struct Worker {
     start_scores(scores, own, first_keys);
     await_sums<0>(scores);
     keys.release();
-    soften(scores, task, task.begin());
+    soften(scores, task, FIRST_SPAN(task));
     keep_shares();
-    ROLLED for (int start = task.begin() + SPAN; start < task.length(); start += SPAN) {
+    ROLLED for (int start = FIRST_SPAN(task) + SPAN; start < task.length(); start += SPAN) {
       u32 earlier_values = values.await_filled(deadline), next_keys = keys.await_filled(deadline);
       fence_for_tensor_cores();
       start_scores(scores, own, next_keys);
