@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from reports.analysis.capacity import resized
 from reports.analysis.cells import analyse
 from reports.analysis.merge import merge
 from reports.analysis.quality import with_scores
@@ -58,13 +59,17 @@ def publish_scores(out: Path, mask: Mask = unmasked) -> Results:
     return results
 
 
-def report(paths: list[Path], out: Path, mask: Mask = unmasked, baseline: str | None = None) -> Results:
+def report(
+    paths: list[Path], out: Path, mask: Mask = unmasked, baseline: str | None = None, peak: float | None = None
+) -> Results:
     """Rebuilds the report in `out` from its latest run, or writes one that merges `paths`."""
     sources = [open_source(path, rebuild=True) for path in paths or [out]]
     results = mask(merge([source.results for source in sources]))
     if baseline is not None:
         check_baseline(baseline, results)
         results.run = msgspec.structs.replace(results.run, baseline=baseline)
+    if peak is not None:
+        results.capacity = resized(results.capacity, peak)
     results.standings = standings(results)
     _make_record_paths_relative(results, out)
     if is_merged(results) and (runs := run_folder.list_runs(out / "runs")):
@@ -75,7 +80,7 @@ def report(paths: list[Path], out: Path, mask: Mask = unmasked, baseline: str | 
     for target in (top, out / "results.html"):
         refuse_overwrite(target, inputs)
     with _folder_lock(out):
-        if not in_place or baseline is not None:
+        if not in_place or baseline is not None or peak is not None:
             _write_json(out, results)
         _write_page(out, results, mask)
     return results

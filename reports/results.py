@@ -105,6 +105,25 @@ class Repeat(Struct, kw_only=True):
     marked_requests: int = 0  # the measured requests in which a marker stood before the user's prompt
 
 
+BottleneckCode = Literal[
+    "kv_cache_full", "batch_cap", "prefill", "memory_bandwidth", "compute", "host", "uneven_replicas", "underloaded"
+]
+
+
+class Bottleneck(Struct, frozen=True, kw_only=True):
+    code: str  # a BottleneckCode, or that of a later release
+    evidence: str
+    remedy: str  # its flags and commands stand in backticks
+
+
+class TimeSplit(Struct, frozen=True):
+    """Shares of the time for which requests were open. They add up to 1."""
+
+    queueing: float
+    prefill: float  # a request's own, and that of others which held it up
+    decode: float
+
+
 class CellResult(Cell, kw_only=True):
     id: str  # equal for the same cell in another run
     hardware: str
@@ -117,6 +136,8 @@ class CellResult(Cell, kw_only=True):
     repeats: list[Repeat] = []
     intervals: dict[str, Interval] = {}  # by metric path: "output_tokens_per_s", "ttft_ms.p50"
     slo_met: bool | None = None
+    bottleneck: Bottleneck | None = None
+    time_split: TimeSplit | None = None
     errors: dict[str, int] = {}  # how often each message came
     skipped_rows: dict[str, int] = {}
     run_id: str = ""
@@ -140,6 +161,11 @@ class Capacity(Struct, kw_only=True):
     unit: Unit = "requests"  # what `low` and `high` count, a second
     requests_per_s: float | None = None  # as measured at `low`
     concurrent_users: float | None = None  # likewise
+    cost_per_million_output_tokens: float | None = None  # likewise
+    price_per_hour: float | None = None  # of one server
+    peak: float | None = None  # the traffic to size for, in `unit` a second
+    servers: int | None = None  # that carry `peak`, each at no more than `low`
+    cost_per_hour: float | None = None  # of those servers
     probes: int
     note: str = ""  # why the bracket deserves less trust, if it does
 

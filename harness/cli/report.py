@@ -21,6 +21,9 @@ def main(
         str | None,
         typer.Option(metavar="LABEL", help="The standings' baseline. Default: the run's."),
     ] = None,
+    peak: Annotated[
+        float | None, typer.Option(metavar="X", help="Requests/s or sessions/s to size for. Default: the run's.")
+    ] = None,
 ) -> None:
     """Rebuild results.json and results.html, or merge several runs into them."""
     from harness.plan.remask_stored import masked, masking
@@ -31,4 +34,4 @@ def main(
     sources = [find_input(path, out) for path in paths or []] or [out]
     if with_records:
         sources = carry_records(sources, out, masking)
-    print_summary(report(sources, out, masked, baseline), out)
+    print_summary(report(sources, out, masked, baseline, peak), out)

@@ -75,6 +75,10 @@ def check_grid(suite: Suite, candidates: list[Candidate], steps: list[Step]) -> 
         raise InputError(f"The grid has {cells:,} cells, and the limit is {MAX_CELLS:,}. Split it into several runs.")
     if (trials := cells * (suite.repeats or 1)) > MAX_TRIALS:
         raise InputError(f"The repeats make {trials:,} trials, and the limit is {MAX_TRIALS:,}. Ask for fewer.")
+    if suite.peak and all(step.rate_type != "capacity" for step in steps):
+        raise InputError(
+            "--peak is divided by a server's capacity. Add --rate-type capacity and an --slo to find that."
+        )
     if suite.price_per_hour and len({each.gpus for each in candidates} - {None}) > 1:
         raise InputError(
             "--price-per-hour is one price, and these engines use different numbers of GPUs. "

@@ -21,7 +21,17 @@ from reports.store.run_folder import new_run_id
 from reports.store.suite import RecordedEngine, RecordedLoad, RecordedSuite
 
 # These are stored as they expanded, under `engines` and `loads`, or make no difference to any result.
-_NOT_AS_GIVEN = {*LoadSpec.__struct_fields__, "name", "tag", "engines", "models", "settings", "loads", "parallel"}
+_NOT_AS_GIVEN = {
+    *LoadSpec.__struct_fields__,
+    "name",
+    "tag",
+    "peak",
+    "engines",
+    "models",
+    "settings",
+    "loads",
+    "parallel",
+}
 _NOT_AS_GIVEN |= {"budget", "space", "objective"}  # a tuning stores these with its study
 _NOT_AS_GIVEN |= {"baseline"}  # stored with the run, and no part of what is measured
 
@@ -39,6 +49,7 @@ def new_run(suite: Suite, command: str, skipped: list[Skipped], asked: RecordedS
         baseline=suite.baseline,
         slo=suite.slo,
         price_per_hour=suite.price_per_hour,
+        peak=suite.peak,
         max_failed_share=suite.max_failed_share,
         skipped=skipped,
         suite=asked,

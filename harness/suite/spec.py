@@ -142,6 +142,9 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
     price_per_hour: Annotated[Rate | None, Flag(RESULTS, "X", "Of one engine's hardware, for the cost of tokens.")] = (
         None
     )
+    peak: Annotated[
+        Rate | None, Flag(RESULTS, "X", "Requests/s or sessions/s to size for, from a capacity search.")
+    ] = None
     tag: Annotated[str | None, Flag(RESULTS, "NAME", "A name by which other commands find this run.")] = None
     baseline: Annotated[
         Name | None, Flag(RESULTS, "LABEL", "The engine that the standings compare with. Default: the first.")

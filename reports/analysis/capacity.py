@@ -1,9 +1,13 @@
 """The highest rate within the SLO, from a capacity search's probes."""
 
+import math
 from collections.abc import Iterable
+
+from msgspec import structs
 
 from reports import findings
 from reports.analysis.comparability import unranked_reason
+from reports.errors import ReportError
 from reports.findings import has_finding, kind_of, kinds_in
 from reports.grouping import group_by
 from reports.results import Capacity, CellResult
@@ -11,6 +15,7 @@ from reports.store.cell_names import load_details
 from reports.store.identity import cell_key
 from reports.store.records import Part
 
+MOST_PEAK = 1_000_000
 _UNRELIABLE = "Not to be relied on."
 
 
@@ -38,8 +43,30 @@ def searches(cells: Iterable[CellResult]) -> list[list[CellResult]]:
     return list(group_by(probes, lambda c: (c.run_id, c.label, cell_key(c, Part.WORKLOAD | Part.ARRIVALS))).values())
 
 
-def capacities(cells: Iterable[CellResult], slo: str) -> list[Capacity]:
-    return [_bracket(probes, slo) for probes in searches(cells)]
+def capacities(cells: Iterable[CellResult], slo: str, price_per_hour: float | None = None) -> list[Capacity]:
+    return [structs.replace(_bracket(probes, slo), price_per_hour=price_per_hour) for probes in searches(cells)]
+
+
+def sized(found: Iterable[Capacity], peak: float | None) -> list[Capacity]:
+    """With the servers that carry `peak`, each at no more than the highest rate that met the SLO, and their cost."""
+
+    def with_servers(each: Capacity) -> Capacity:
+        servers = max(math.ceil(round(peak / each.low, 9)), 1) if peak and each.low else None
+        cost = round(servers * each.price_per_hour, 9) if servers and each.price_per_hour else None
+        return structs.replace(each, peak=peak, servers=servers, cost_per_hour=cost)
+
+    return [with_servers(each) for each in found]
+
+
+def resized(found: list[Capacity], peak: float) -> list[Capacity]:
+    """For a peak that is given after the run."""
+    if not 0 < peak <= MOST_PEAK:
+        raise ReportError(f"--peak must be above 0 and at most {MOST_PEAK:,}, in requests or sessions a second.")
+    if not found:
+        raise ReportError(
+            "--peak needs a capacity, and these results have no capacity search. Run --rate-type capacity."
+        )
+    return sized(found, peak)
 
 
 def _bracket(probes: list[CellResult], slo: str) -> Capacity:
@@ -87,6 +114,7 @@ def _bracket(probes: list[CellResult], slo: str) -> Capacity:
         unit=first.unit,
         requests_per_s=None if low is None else usable[low].metrics.requests_per_s,
         concurrent_users=None if low is None else usable[low].metrics.concurrent_users,
+        cost_per_million_output_tokens=None if low is None else usable[low].metrics.cost_per_million_output_tokens,
         probes=len(probes),
         note=" ".join(notes),
     )

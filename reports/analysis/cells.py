@@ -9,13 +9,14 @@ from msgspec import structs
 from reports import findings
 from reports.analysis import verdicts
 from reports.analysis.agreement import agreement, flag_odd_answers
-from reports.analysis.capacity import capacities, with_unranked_reasons
+from reports.analysis.capacity import capacities, sized, sustains, with_unranked_reasons
 from reports.analysis.comparability import flag_unequal_work
 from reports.analysis.completeness import missing_trials
 from reports.analysis.quality import with_scores
 from reports.analysis.ranking.standings import standings
 from reports.analysis.reproduce import reproduce
 from reports.analysis.tuning import tunings
+from reports.bottlenecks.diagnosis import diagnose
 from reports.checks.claims import check_models
 from reports.checks.outcomes import count_errors
 from reports.checks.sample_size import few_samples
@@ -77,7 +78,9 @@ def analyse(folder: Path) -> Results:
         left_out=left_out,
         cells=ordered,
         failures=failures,
-        capacity=with_unranked_reasons(capacities(ordered, run.slo or ""), ordered),
+        capacity=sized(
+            with_unranked_reasons(capacities(ordered, run.slo or "", run.price_per_hour), ordered), run.peak
+        ),
         agreement=agreements,
     )
     results.standings = standings(results)
@@ -147,6 +150,10 @@ def _cell_result(stored: Sequence[tuple[Trial, Records, str | None]], run: Run) 
     if findings.MERGED_READS.code in warnings:  # the mean does not depend on how the gaps were split
         for metrics in (pooled, *(repeat.metrics for repeat in repeats)):
             metrics.itl_ms = Distribution(n=metrics.itl_ms.n, mean=metrics.itl_ms.mean)
+    if cell.search == "capacity" and not sustains(cell):  # nobody would serve at that rate
+        for metrics in (pooled, *(repeat.metrics for repeat in repeats)):
+            metrics.cost_per_million_output_tokens = None
+    cell.bottleneck, cell.time_split = diagnose(cell, [(trial, records) for trial, records, _ in stored])
     cell.reproduce, cell.reproduce_note = reproduce(first, run, len(stored))
     cell.intervals = cell_intervals(cell)
     return cell

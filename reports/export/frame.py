@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from reports.analysis.comparability import unranked_reason
-from reports.results import METRIC_PATHS, CellResult, Distribution, Metrics, Repeat, Results, Speed
+from reports.results import (
+    METRIC_PATHS,
+    Bottleneck,
+    CellResult,
+    Distribution,
+    Metrics,
+    Repeat,
+    Results,
+    Speed,
+    TimeSplit,
+)
 from reports.store.records import Cell, Run
 
 if TYPE_CHECKING:
@@ -130,6 +140,8 @@ def _row(cell: CellResult, run: Run | None, interval_paths: list[str]) -> Row:
     row["problems"] = " ".join(finding.code for finding in cell.problems)
     row["warnings"] = " ".join(finding.code for finding in cell.warnings)
     row["not_ranked"] = unranked_reason(cell)
+    row |= {f"bottleneck.{name}": getattr(cell.bottleneck, name, None) for name in Bottleneck.__struct_fields__}
+    row |= {f"time_split.{name}": getattr(cell.time_split, name, None) for name in TimeSplit.__struct_fields__}
     row["repeats"] = len(cell.repeats)
     row |= {f"requests.{name}": value for name, value in structs.asdict(cell.requests).items()}
     row |= {f"tokens.{name}": v for name, v in structs.asdict(cell.tokens).items() if not isinstance(v, list)}

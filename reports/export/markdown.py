@@ -8,7 +8,7 @@ from reports.findings import kind_of
 from reports.grouping import group_by
 from reports.results import CellResult, Results
 from reports.store.cell_names import describe_cell, describe_load
-from reports.text import answer, score_tables, tuning
+from reports.text import answer, score_tables, tuning, why
 from reports.text.columns import Column, columns
 from reports.text.conclusions import (
     describe_acceptance,
@@ -45,6 +45,11 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
             f"## {escape_markdown(heading)}",
             markdown_table(["engine", "load", *(column.short_title for column in _COLUMNS), "verdict"], rows),
         ]
+    if reasons := [
+        f"- {escape_markdown(text)} {_remedy(remedy)}".strip()
+        for text, remedy in why.describe_why(results.cells, by_workload)
+    ]:
+        parts += ["## Why", "\n".join(reasons)]
     for each in results.tuning:
         tried = ([*tuning.tried_row(one, each.objective), one.note] for one in each.tried)
         parts += [f"## {escape_markdown(tuning.describe_search(each))}", _bullets(tuning.conclusions(each))]
@@ -66,6 +71,10 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
     notes += [f"{f.code} ({where}): {f.message}" for where, f in (*problems, *recurring_warnings(results.cells))]
     parts += ["## Notes", _bullets(notes)] if notes else []
     yield "results.md", "\n\n".join([*parts, *_answer(answer.answer(results, by_workload))]).encode() + b"\n"
+
+
+def _remedy(remedy: str) -> str:
+    return "".join(f"`{printable(text)}`" if typed else escape_markdown(text) for text, typed in why.pieces(remedy))
 
 
 def _answer(found: answer.Answer) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from reports.metrics import formulas, resources, sessions, slo
+from reports.metrics.bounds import bound_shares
 from reports.metrics.steady_state import steady_span, whole_sessions
 from reports.metrics.unseen_tokens import find_unseen
 from reports.results import Metrics, Requests, Tokens
@@ -70,7 +71,7 @@ def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective
             ratios["output_tokens_per_s"] = (output.sum(), seconds)
             if (records.input_tokens[counted] != UNKNOWN).all():
                 ratios["total_tokens_per_s"] = (output.sum() + (work * formulas.prompt_tokens(records)).sum(), seconds)
-            ratios |= resources.gpu_ratios(trial, records, span, work, output)
+            ratios |= resources.gpu_ratios(trial, span, output) | bound_shares(trial, records, span, work, output)
         served = measured & (records.outcome != Outcome.FAILED) if trial.window else counted
         if objectives and served.any():
             ratios["goodput_per_s"] = (work.sum() * good[served].mean(), seconds)

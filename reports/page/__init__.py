@@ -20,7 +20,7 @@ from reports.page.charts import chart_data
 from reports.regression.nightly.nights import Night
 from reports.results import Results, value_of
 from reports.store.cell_names import describe_load
-from reports.text import answer, conclusions, score_tables, tuning
+from reports.text import answer, conclusions, score_tables, tuning, why
 from reports.text.formatting import counted, number
 
 SCRIPTS = ("controls", "commands", "charts", "tradeoff", "grid", "cell", "table", "history", "main")
@@ -43,6 +43,8 @@ def render(results: Results, records: Mapping[str, Path] = {}, history: Sequence
         data=data,
         answer=answer.answer(results, [each.leaders for each in by_workload if each.leaders]),
         by_workload=by_workload,
+        gaps=why.gaps(each.leaders for each in by_workload if each.leaders),
+        limits=why.limits(cells),
         finding_kinds=findings.KINDS.values(),
         warnings=workloads.warnings(cells),
         unranked_reasons=unranked_reasons(cells),
@@ -78,6 +80,7 @@ def _environment() -> jinja2.Environment:
         scale=standings.scale,
         conclusions=conclusions,
         tuning=tuning,
+        why=why,
         captions=captions,
         attribute=attrgetter,
     )

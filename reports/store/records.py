@@ -323,6 +323,7 @@ class Run(Struct, kw_only=True):
     baseline: str | None = None  # the label that the standings are measured against
     slo: str | None = None
     price_per_hour: float | None = None  # of the hardware that one engine uses
+    peak: float | None = None  # the traffic that a capacity is sized for
     max_failed_share: float = 0.01
     skipped: list[Skipped] = []
     suite: RecordedSuite = field(default_factory=RecordedSuite)

@@ -8,6 +8,7 @@ from reports.grouping import group_by
 from reports.results import Capacity, CellResult, Results
 from reports.store.cell_names import describe_cell, describe_load
 from reports.store.records import Finding
+from reports.text.formatting import counted, number
 
 _MOST_NAMED = 3
 
@@ -73,9 +74,22 @@ def describe_capacity(capacity: Capacity) -> str:
     else:
         text = f"at least {low:g} {unit}" if high is None else f"between {low:g} and {high:g} {unit}"
     text += f" ({capacity.arrivals})" if capacity.arrivals else ""
-    if capacity.unit == "sessions" and capacity.requests_per_s and capacity.concurrent_users:
-        text += (
-            f". At {low:g} {unit} it served {capacity.requests_per_s:,.1f} requests/s to "
-            f"{capacity.concurrent_users:,.0f} concurrent users"
-        )
-    return f"{text}. {capacity.note}".strip()
+    return f"{'. '.join([text, *_sizing(capacity)])}. {capacity.note}".strip()
+
+
+def _sizing(capacity: Capacity) -> Iterator[str]:
+    unit, users, cost = f"{capacity.unit}/s", capacity.concurrent_users, capacity.cost_per_million_output_tokens
+    served = [
+        f"{capacity.requests_per_s:,.1f} requests/s" if capacity.unit == "sessions" and capacity.requests_per_s else "",
+        counted(round(users), "concurrent user") if users and users >= 0.5 else "",
+    ]
+    if any(served):
+        yield f"At {capacity.low:g} {unit} it served {' to '.join(filter(None, served))}"
+    if cost:
+        yield f"A million output tokens cost {number(cost)} at {capacity.low:g} {unit}"
+    if capacity.servers:
+        at_most = "at most " if capacity.high is None and capacity.servers > 1 else ""
+        price = f", at {capacity.cost_per_hour:,.2f} an hour" if capacity.cost_per_hour else ""
+        yield f"A peak of {capacity.peak:,.10g} {unit} needs {at_most}{counted(capacity.servers, 'server')}{price}"
+    elif capacity.peak:
+        yield "No rate is known to meet the SLO, so the servers for the peak cannot be counted"

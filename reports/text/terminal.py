@@ -26,6 +26,7 @@ from reports.text.conclusions import (
     recurring_warnings,
 )
 from reports.text.formatting import number, printable
+from reports.text.why import describe_why
 
 _COLUMNS = columns("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50")
 _SLO_COLUMNS = columns("slo_attainment", "goodput_per_s")
@@ -43,7 +44,13 @@ def print_results(console: Console, results: Results) -> None:
         print_table(console, _figures_table(scores.header, scores.rows))
     score_notes = (plain(note, "yellow") for note in score_tables.notes(results))
     by_workload = leaders(results.cells)
-    for section in (score_notes, _findings(results), _conclusions(results, by_workload), _failures(results)):
+    reasons = (
+        plain(line)
+        for text, remedy in describe_why(results.cells, by_workload)
+        for line in (text, f"  {remedy}")
+        if line.strip()
+    )
+    for section in (score_notes, _findings(results), _conclusions(results, by_workload), reasons, _failures(results)):
         if lines := list(section):
             console.print()
             for line in lines:

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
-from msgspec import structs
 from pytest import approx
 
 from reports.errors import ReportError
 from reports.metrics import formulas
 from reports.metrics.slo import parse_slo
-from reports.store.records import ModelFacts, Outcome, Series
+from reports.store.records import Outcome, Series
 
 
 def test_the_clocks_of_one_request(make):
@@ -148,24 +147,6 @@ def test_energy_utilisation_preemptions_and_cost(make):
     m = make.results([(make.trial(series=series), rows)], price_per_hour=3.6).cells[0].metrics
     assert (m.joules_per_output_token, m.gpu_utilisation, m.preemptions) == approx((6, 0.9, 3))
     assert m.cost_per_million_output_tokens == approx(20)
-
-
-def test_the_share_of_the_gpu_s_bounds(make):
-    model = ModelFacts(active_parameters=10**9, kv_values_per_token=10**5, attention_width=10**4, dtype="bfloat16")
-    server = {"hardware": "1 x NVIDIA L4", "model": model}
-    rows = [make.row(0, ttft=0.01, gap=0.01, tokens=100)] * 4
-    m = make.cell(rows, server=server).metrics
-    assert m.bandwidth_share == approx(99 * 2 * (1e9 + 4 * 150 * 1e5) / 300e9)
-    assert m.compute_share == approx(4 * (2e9 * 199 + 4e4 * (99 * 150 + 5000)) / 121e12)
-    unknown = [{"quantization": "fp8"}, {"speculative": "ngram"}, {"data_parallel": 2}, {"gguf": "m.gguf"}]
-    for settings in (*unknown, *({"kv_cache": kind} for kind in ("fp8", "int2", "q5_0"))):
-        assert make.cell(rows, server=server, settings=settings).metrics.bandwidth_share is None
-    assert make.cell(rows, server=server, settings={"kv_cache": "bf16", "quantization": "none"}).metrics == m
-    experts = server | {"model": structs.replace(model, parameters=10**10)}
-    batched, alone = (make.cell(each, server=experts).metrics for each in (rows, rows[:1]))
-    assert (batched.bandwidth_share, batched.compute_share) == (None, m.compute_share)
-    assert alone.bandwidth_share == approx(99 * 2 * (1e9 + 150 * 1e5) / 300e9)
-    assert make.cell(rows, server=server | {"hardware": "1 x NVIDIA L4 MIG"}).metrics.compute_share is None
 
 
 def test_the_acceptance_rate_pools_the_tokens_drafted_during_the_load(make):

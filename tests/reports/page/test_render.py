@@ -112,7 +112,7 @@ def test_an_overloaded_capacity_probe_raises_no_alarm(duel, find):
 
 
 def test_sections_appear_only_with_their_data(results, records, nights):
-    everything = ["answer", "tradeoff", "grid", "cell", "resources", "cells", "setup", "history"]
+    everything = ["answer", "why", "tradeoff", "grid", "cell", "resources", "cells", "setup", "history"]
     assert sections(render(results, records, nights(results))) == everything
     history = nights(results)[:1]
     results.cells = results.cells[:1]

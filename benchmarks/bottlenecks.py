@@ -1,0 +1,101 @@
+"""Causes each bottleneck on purpose in a real engine, applies the printed remedy, and measures again.
+
+    python benchmarks/bottlenecks.py llmeng
+    python benchmarks/bottlenecks.py llamacpp --cases batch_cap,prefill,underloaded -- --set gguf=FILE.gguf
+    python benchmarks/bottlenecks.py llmeng --gpu -- --model Qwen/Qwen3-8B
+
+Flags after `--` go to `harness run`. It prints the rows of the table in docs/bottlenecks.md, and exits with status 1 if
+a code is not the one that was caused, or a remedy did not improve its figure by a tenth.
+"""
+
+import argparse
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.host.machine import host_memory
+from reports.loading import load_results
+from reports.results import HIGHER_IS_BETTER, CellResult, metric
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_MODEL_BYTES, TOKEN_BYTES = 538_100_000, 46_080  # in float32
+BATCH = "--data in_out_16_48 --rate-type throughput --requests 12 --warmup 1"
+
+
+class Case(NamedTuple):
+    flags: str
+    figure: str = "output_tokens_per_s"
+
+
+def cpu_cases(engine: str) -> dict[str, Case]:
+    small_cache = f"memory_fraction={(CPU_MODEL_BYTES + 200 * TOKEN_BYTES) / host_memory():.6f}"
+    if engine == "vllm":
+        small_cache = "'args=--num-gpu-blocks-override 4'"
+    shared = "--data in_out_400_4:prefix=384 --rate-type synchronous --requests 4"
+    return {
+        "kv_cache_full": Case(f"{BATCH} --set max_context=128 --set {small_cache}"),
+        "batch_cap": Case(f"{BATCH} --set max_running=2"),
+        "prefill": Case(f"{shared} --set prefix_cache=false", "ttft_ms.p50"),
+        "underloaded": Case("--data in_out_16_4 --rate-type constant --rate 0.5 --requests 8 --warmup 1"),
+    }
+
+
+GPU_CASES = {
+    "memory_bandwidth": Case("--data in_out_128_256 --rate-type synchronous --requests 2 --warmup 1"),
+    "compute": Case("--data in_out_8000_2 --rate-type throughput --requests 12 --warmup 1"),
+    "host": Case("--data in_out_32_256 --rate-type synchronous --requests 3 --warmup 1 --set eager=true"),
+}
+
+
+def measure(words: list[str], out: Path) -> CellResult:
+    command = [sys.executable, "-m", "harness", "run", *words, "--repeats", "1", "--out", str(out)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    (cell,) = load_results(out).cells
+    return cell
+
+
+def with_remedy(words: list[str], remedy: list[str]) -> list[str]:
+    """A setting for one engine overrides that for all. Any other flag takes its namesake's place."""
+    replaced = set(remedy[::2]) - {"--set"}
+    kept = (pair for pair in zip(words[::2], words[1::2], strict=True) if pair[0] not in replaced)
+    return [*(word for pair in kept for word in pair), *remedy]
+
+
+def prove(code: str, case: Case, common: list[str], out: Path) -> bool:
+    words = shlex.split(case.flags)
+    before = measure([*common, *words], out / "before")
+    found = before.bottleneck
+    if not (found and found.code == code and (remedy := re.search(r"`(--.*?)`", found.remedy))):
+        print(f"| `{code}` | {before.label} | NOT SHOWN: {found} |", flush=True)
+        return False
+    after = measure([*common, *with_remedy(words, shlex.split(remedy[1]))], out / "after")
+    old, new = (metric(cell.metrics, case.figure) or float("nan") for cell in (before, after))
+    then = f"`{after.bottleneck.code}`" if after.bottleneck else "null"
+    row = f"`{code}` | {before.label} | {remedy[0]} | `{case.figure}` | {old:,.1f} | {new:,.1f} | {then}"
+    print(f"| {row} |", flush=True)
+    return (new / old if case.figure in HIGHER_IS_BETTER else old / new) > 1.1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("engine")
+    parser.add_argument("--gpu", action="store_true", help="the cases that need a GPU, with dummy weights")
+    parser.add_argument("--cases", help="codes, with commas between them")
+    parser.add_argument("--out", type=Path, default=Path("results/bottlenecks"))
+    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
+    asked = parser.parse_args(own)
+    cases = GPU_CASES if asked.gpu else cpu_cases(asked.engine)
+    site = "--set dummy_weights=true --set max_context=8192" if asked.gpu else f"--model {CPU_MODEL} --gpus none"
+    common = ["--engine", asked.engine, *site.split(), *sys.argv[len(own) + 2 :]]
+    codes = asked.cases.split(",") if asked.cases else list(cases)
+    if unknown := set(codes) - set(cases):
+        parser.error(f"no case {unknown.pop()}; there are {', '.join(cases)}")
+    proven = [prove(code, cases[code], common, asked.out / asked.engine / code) for code in codes]
+    return 0 if all(proven) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
