@@ -23,14 +23,15 @@ def bounded(seconds: float) -> dict[str, Callable[..., None]]:
 
     def read(reply: requests.Response, **_: Any) -> None:
         body, deadline = bytearray(), time.monotonic() + seconds
+        url = reply.url.partition("?")[0]  # a query may hold a key
         with reply:
             try:
                 while piece := reply.raw.read1(1 << 16, decode_content=True):
                     body += piece
                     if len(body) > MOST_BYTES:
-                        raise HugeReply(f"The reply from {reply.url} did not end within {MOST_BYTES >> 20} MiB")
+                        raise HugeReply(f"The reply from {url} did not end within {MOST_BYTES >> 20} MiB")
                     if time.monotonic() > deadline:
-                        raise EndlessReply(f"The reply from {reply.url} did not end within {seconds:g} s")
+                        raise EndlessReply(f"The reply from {url} did not end within {seconds:g} s")
             except urllib3.exceptions.ReadTimeoutError as error:
                 raise requests.ReadTimeout from error
             except urllib3.exceptions.HTTPError as error:

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
+from urllib.parse import unquote
 
+from engines.headers import VARIABLE
 from engines.redact_allowlist import is_credential, is_harmless, words_of
 
 MASK = "***"
@@ -25,7 +27,9 @@ _OPERATORS = ("&&", "||", "|", ";", "&")
 _FLAG = re.compile(r"--[a-z][a-zA-Z0-9]{0,23}([-_.][a-z0-9]{1,24})*|-[a-zA-Z]{1,3}|-O\d")
 _TAKES_A_MODEL = re.compile(r"serve|api_server|(.*/)?trtllm-serve")
 _SETS = re.compile(r"([A-Z_][A-Z0-9_]*|[a-z_][a-z0-9_.]*)=([^=].*)", re.DOTALL)
-_URL_SECRETS = re.compile(r"(?<=://)\S+(?=@)|(?<=[?&])([\w.-]+=)[^\s&'\"]+")
+_API_VERSION = r"api-version=([\d-]{10}(-preview)?|preview|latest|v\d)(?![\w%-])"
+_URL_SECRETS = re.compile(rf"(?<=://)\S+(?=@)|(?<=[?&])(?!{_API_VERSION})(?P<name>[\w.%\[\]-]+=)(?P<value>[^\s&'\"]+)")
+_AROUND_A_KEY = re.compile(r"((bearer|basic|token|api-key) )?", re.IGNORECASE)
 _NAMED_IN_TEXT = re.compile(r"""(?<![\w-])(--[\w-]+ +|[\w-]+=|[\w-]+["']: *|Bearer )(?=("[^"]*"|'[^']*'|[^\s,'"]+))""")
 _known: set[str] = set()
 
@@ -117,7 +121,11 @@ class Masker:
         name, _, text = assignment.partition("=")
         key, count = name.strip().rpartition(".")[2], len(self.hidden)
         try:
-            if key not in ("args", "env"):
+            if key in ("headers", "body") and not text.startswith("{"):
+                field, value = text.split("=", 1)
+                masked = self._setting(key, {field: json.loads(value) if key == "body" else value})[field]
+                shown = f"{field}={json.dumps(masked) if key == 'body' else masked}"
+            elif key not in ("args", "env", "headers", "body"):
                 shown = self._setting(key, int(text) if text.isdecimal() else text)
             elif text.startswith(("[", "{")):
                 shown = json.dumps(self._setting(key, json.loads(text)))
@@ -135,11 +143,18 @@ class Masker:
         if key == "args" and isinstance(value, list | tuple):
             words = self.words([str(item) for item in value])
             return [item if word == str(item) else word for item, word in zip(value, words, strict=True)]
+        if key == "headers" and isinstance(value, Mapping):
+            return {name: self._header(name, str(text)) for name, text in value.items()}
         if key == "env" and isinstance(value, list | tuple):  # of NAME=VALUE
             return self.words([str(item) for item in value])
         if isinstance(value, str) and key not in ("args", "env") and (key == "api_key_env" or not is_credential(key)):
             return value if redact_url(value) == value else self._hide(value)
         return self._nested(key, value, typed=key != "env")
+
+    def _header(self, name: str, value: str) -> str:
+        """A variable's name is no secret."""
+        names_variables = VARIABLE.search(value) and _AROUND_A_KEY.fullmatch(VARIABLE.sub("", value))
+        return value if names_variables else self.value(name, value)
 
     def _nested(self, name: str, value: Any, typed: bool = False) -> Any:
         """`typed`: a program has declared which values are numbers, so those are no passphrases."""
@@ -184,7 +199,13 @@ def redact_invocation(line: str) -> str:
 
 
 def redact_url(text: str) -> str:
-    return _URL_SECRETS.sub(lambda match: (match[1] or "") + MASK, text)
+    return _URL_SECRETS.sub(lambda match: (match["name"] or "") + MASK, text)
+
+
+def hidden_in_url(url: str) -> list[str]:
+    """The values of its query that are masked, as written and as a server would decode them."""
+    values = [match["value"] for match in _URL_SECRETS.finditer(url) if match["value"]]
+    return list(dict.fromkeys(spelling for value in values for spelling in (value, unquote(value))))
 
 
 def remember(values: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ interval port threads workers layers gpus nodes rank parallel batch bs chunk con
 utilization percent limit threshold rate budget slots capacity space seed reuse"""
 _CHOICE = """dtype type backend backends policy format parser level mode method algorithm algo device devices impl
 strategy scheduler quantization quantize precision engine task runner role connector attention arch quirk bind
-version"""
+version effort tier verbosity"""
 _PLACE = """model tokenizer path dir file folder home cache template config revision image venv preload pythonpath
 alias"""
 _ADDRESS = """host ip addr address url endpoint proxy ifname"""

@@ -14,6 +14,7 @@ import requests
 
 from engines import catalog
 from engines.adapters.vllm import metric_names
+from engines.headers import expanded, variables_in
 from engines.http import EndlessReply, HugeReply, bounded
 from engines.launchers.spec import Running
 from engines.redact import redact, redact_reported
@@ -64,12 +65,11 @@ def _why_not_ready(running: Running, timeout_s: float) -> str | None:
             raise EngineError(f"Cannot reach {running.url}: {_cause(error)}. Check that the server is up.") from None
         return f"{path} does not answer"
     if status in (401, 403):
-        remedy = f"Check the key in {engine.api_key_env}." if engine.api_key_env else "Name its key with --api-key-env."
-        raise EngineError(f"{engine.label} refused the request with status {status}. {remedy}")
+        raise EngineError(f"{engine.label} refused the request with status {status}. {key_remedy(engine)}")
     if reply.is_redirect:
         raise EngineError(f"{running.url} redirects to {redact(reply.headers['location'])}. Give the final address.")
-    # A server that we know nothing about need not have this route.
-    absent = running.dialect is None and status in (404, 405, 501)
+    # A server that we know nothing about need not have this route, and one that limits our rate is up.
+    absent = running.dialect is None and status in (404, 405, 429, 501)
     return None if status == 200 or absent else f"{path} answers with status {status}"
 
 
@@ -299,8 +299,8 @@ def _ask(method: str, running: Running, path: str, timeout_s: float = _TIMEOUT_S
             session.trust_env = False
             return session.request(
                 method,
-                url,
-                headers=authorization(running.engine),
+                url + (running.query and f"{'&' if '?' in path else '?'}{running.query}"),
+                headers=sent_headers(running.engine),
                 timeout=timeout_s,
                 allow_redirects=False,
                 verify=authorities() if running.url.startswith("https:") else True,
@@ -311,13 +311,22 @@ def _ask(method: str, running: Running, path: str, timeout_s: float = _TIMEOUT_S
         raise
 
 
-def authorization(engine: Engine) -> dict[str, str]:
-    if not engine.api_key_env:
-        return {}
-    key = os.environ.get(engine.api_key_env, "").strip()
-    if not key or not (key.isascii() and key.isprintable()):
-        raise EngineError("The variable that --api-key-env names holds no usable key. Export the key in it.")
-    return {"Authorization": f"Bearer {key}"}
+def sent_headers(engine: Engine) -> dict[str, str]:
+    try:
+        return expanded(engine.headers)
+    except ValueError as error:
+        raise EngineError(f"No request can go to {engine.label}: {error}. Export the value in it.") from None
+
+
+def key_remedy(engine: Engine) -> str:
+    """What to do when the server refuses a request as unauthorised."""
+    if not (names := variables_in(engine.headers)):
+        return "Name its key with --api-key-env."
+    carriers = [name for name, value in engine.headers.items() if "${" in value]
+    return (
+        f"Check the key in {' and '.join(names)}. It went in the header {' and '.join(carriers)}: for another, "
+        f"add --set headers='NAME=${{{names[0]}}}'."
+    )
 
 
 def authorities() -> str | bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engines.request_fields import FIELDS, request_fields
 from engines.spec import Engine, EngineError, Setting
 
 COMMON = {
@@ -29,10 +30,12 @@ COMMON = {
     "dummy_weights": Setting(bool, neutral=False),
     "trust_remote_code": Setting(bool, neutral=False),
 }
-# These are for the launcher, and no adapter sees to them.
-PASSED = {"venv": Setting(str), "image": Setting(str), "env": Setting(dict), "args": Setting(list)}
+# These say what the requests to a server carry, so any server takes them.
+OF_REQUESTS = {"api": Setting(str), "headers": Setting(dict), "body": Setting(dict)}
+# These are for the launcher or the load generator, and no adapter sees to them.
+PASSED = {"venv": Setting(str), "image": Setting(str), "env": Setting(dict), "args": Setting(list), **OF_REQUESTS}
 # A server behind a URL takes only these. served_name is what requests call the model, if results call it otherwise.
-OF_A_URL = {"served_name": Setting(str), "flush_cache": Setting(bool)}
+OF_A_URL = {"served_name": Setting(str), "flush_cache": Setting(bool), **OF_REQUESTS}
 # Any server takes this. The plan moves it to Engine.api_key_env.
 KEY = {"api_key_env": Setting(str)}
 
@@ -79,6 +82,8 @@ def lookup(key: str, known: Mapping[str, Setting]) -> Setting:
 
 def convert(key: str, value: Any, setting: Setting) -> Any:
     """A value from a suite or from the command line, as the setting's type."""
+    if key in FIELDS:
+        return request_fields(key, value)
     try:
         converted = _convert(value, setting)
     except ValueError:

@@ -33,7 +33,10 @@ class Engine(Struct, frozen=True, kw_only=True):
     gpu_ids: tuple[int, ...] = ()  # NVML indices of the GPUs that it runs on
     url: str | None = None
     command: str | None = None  # with a {port} placeholder
+    route: str = ""  # the end of `url`'s path, if that names an API's route
+    api: str | None = None  # None: the first on which it answers
     api_key_env: str | None = None
+    headers: dict[str, str] = {}  # of every request to it, its key's included; ${NAME} stands for a variable's value
     foreign_key_envs: tuple[str, ...] = ()  # the variables that hold other servers' keys, which it must not inherit
     context: int | None = None  # the longest request that the plan holds, prompt and reply together
     peak: int = 0  # the most requests that the plan may have open at once
@@ -50,6 +53,8 @@ class Dialect:
 
     forms: tuple[Literal["ids", "text", "chat"], ...] = ("ids", "text", "chat")  # those worth probing, best first
     body: Mapping[str, Any] = field(default_factory=dict)  # added to every request, to level sampling
+    greedy: Mapping[str, Any] = field(default_factory=dict)  # added to requests at temperature 0
+    spellings: Mapping[str, str] = field(default_factory=dict)  # its own names for keys of --sampling
     ignore_eos: Mapping[str, Any] = field(default_factory=lambda: {"ignore_eos": True})  # added to force the length
     health: str = "/v1/models"
     metrics_path: str | None = "/metrics"

@@ -64,6 +64,14 @@ FAILED_REQUESTS = Kind(
     "See the engine's log, and lower the load if it was overloaded.",
     capacity="overload",
 )
+RATE_LIMITED = Kind(
+    "rate_limited",
+    "problem",
+    "The server refused requests with status 429. In an open loop, a share up to `max_failed_share` is a warning",
+    "Lower the load, or raise the quota.",
+    capacity="overload",
+    ends_sweep=True,
+)
 ALL_FAILED = Kind(
     "all_failed",
     "problem",
@@ -99,6 +107,14 @@ STOPPED_EARLY = Kind(
     "A capacity probe, or a setting under tuning, was ended as soon as it had missed the SLO or plainly lost",
     "Use a lower rate.",
     capacity="overload",
+)
+OVER_BUDGET = Kind(
+    "over_budget",
+    "problem",
+    "The load was cut short by `--token-budget`",
+    "To measure the cell again, delete its file in trials/, raise --token-budget and add --resume.",
+    capacity="ends the search",
+    ends_sweep=True,
 )
 WRONG_OUTPUT_LENGTH = Kind(
     "wrong_output_length",
@@ -343,8 +359,10 @@ RESTARTED = Kind("restarted", "warning", "The engine had ended, and was started 
 IGNORE_EOS_REJECTED = Kind(
     "ignore_eos_rejected",
     "warning",
-    "The server rejects `ignore_eos`, so replies may end early",
-    "If they do, measure with --no-ignore-eos.",
+    "The server or its API does not take `ignore_eos`, so replies may end early. It is ranked only on equal work",
+    "To let every engine's replies end by themselves, give --no-ignore-eos.",
+    lead_note="Lengths not forced",
+    tag="lengths not forced",
 )
 TEMPERATURE_REJECTED = Kind(
     "temperature_rejected",

@@ -72,6 +72,7 @@ class Requests(Struct, kw_only=True):
     sent: int = 0
     succeeded: int = 0
     failed: int = 0
+    throttled: int = 0  # the part of `failed` that was refused with status 429
     unfinished: int = 0
 
 

@@ -1,6 +1,7 @@
 """Opens a Definition as a Workload. Sources import numpy, so each is imported when it is first needed."""
 
 import difflib
+import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -33,6 +34,9 @@ def open_workload(
         workload = _open_mix(definition.parts, definition.weights, options, definition.name)
     else:
         workload = _open(definition.parts[0], options, definition.name)
+    if definition.models:
+        digest = hashlib.sha256(repr((workload.digest, definition.models)).encode()).hexdigest()[:16]
+        workload = replace(workload, digest=digest, models=definition.models)
     return replace(workload, name=definition.name, tokenizer=tokenizer)
 
 

@@ -76,6 +76,7 @@ class Definition(Struct, frozen=True, kw_only=True):
     written: str  # the string or mapping that the user gave, as JSON; runs store it
     parts: tuple[Part, ...]
     weights: tuple[float, ...] | None = None  # only a mix has them
+    models: tuple[str, ...] = ()  # served names, which its sessions take in turn
 
     @property
     def files(self) -> list[str]:

@@ -17,6 +17,7 @@ Written = str | dict[str, Any]
 MAX_PARTS = 100
 SHAPE = re.compile(r"in_out_(\d+)_(\d+)")
 OPTION = re.compile(r":(?=[\w.-]+=)")
+_OF_A_WHOLE = ("models", "name")  # after the last part of a mix, these are options of the mix
 NAMED_SHAPES = (
     "in_out_128_1024",
     "in_out_256_2048",
@@ -33,13 +34,27 @@ NAMED_SHAPES = (
 def parse_data(written: Written, find_file: Callable[[str], str] = str) -> Definition:
     """Checks every option, and reads no file. `find_file` gives the path to use for each file's name."""
     written = _map_files(written, find_file)
-    options, name = _without(_as_mapping(written), "name"), _name(written)
+    options, name = _without(_as_mapping(written), "name", "models"), _name(written)
     try:
+        models = _models(_as_mapping(written).get("models"))
         parts, weights = _mix(options) if "mix" in options else ((_part(options),), None)
     except ValueError as error:
         raise WorkloadError(f"Data {name}: {error}") from None
     as_json = msgspec.json.encode(written, enc_hook=str).decode()
-    return Definition(name=name, text=_as_text(written), written=as_json, parts=parts, weights=weights)
+    return Definition(name=name, text=_as_text(written), written=as_json, parts=parts, weights=weights, models=models)
+
+
+def split_data(text: str) -> list[str]:
+    """The workloads in a --data value. Commas part them, except within the list of `models`."""
+    parts: list[str] = []
+    for piece in map(str.strip, text.split(",")):
+        head = OPTION.split(piece)[0]
+        is_workload = SHAPE.fullmatch(head) or head == "all" or "=" in head or _exists(head)
+        if parts and OPTION.split(parts[-1])[-1].startswith("models=") and not is_workload:
+            parts[-1] += f",{piece}"
+        else:
+            parts.append(piece)
+    return parts
 
 
 def _as_mapping(written: Any) -> dict[str, Any]:
@@ -65,8 +80,8 @@ def _as_text(written: Written) -> str:
     options = _as_mapping(written)
     if isinstance(parts := options.get("mix"), list):
         mixed = ({"weight": 1} | _without(_as_mapping(part), "name", "mix") for part in parts[:MAX_PARTS])
-        name = f":name={options['name']}" if "name" in options else ""
-        return ("+".join(map(_as_text, mixed)) or "mix") + name
+        whole = "".join(f":{key}={_spell_option(key, options[key])}" for key in _OF_A_WHOLE if key in options)
+        return ("+".join(map(_as_text, mixed)) or "mix") + whole
     words = []
     if isinstance(options.get("file"), str | Path):
         words, options = [str(options["file"])], _without(options, "file")
@@ -74,7 +89,7 @@ def _as_text(written: Written) -> str:
         words, options = [shape], _without(options, "input", "output")
     for key, value in sorted(options.items(), key=lambda option: option[0] == "weight"):
         inner = value.items() if isinstance(value, dict) else [(None, value)]
-        words += [f"{key}{f'.{part}' if part else ''}={_spell(setting)}" for part, setting in inner]
+        words += [f"{key}{f'.{part}' if part else ''}={_spell_option(key, setting)}" for part, setting in inner]
     return ":".join(words) or "{}"
 
 
@@ -99,7 +114,7 @@ def _from_text(text: str) -> dict[str, Any]:
     parts = re.sub(r"(:weight=[\d.e-]+)\+", "\\1\0", text).split("\0")
     if len(parts) > 1:
         *others, last = map(_from_text, parts)
-        return {"mix": [*others, last]} | ({"name": last.pop("name")} if "name" in last else {})
+        return {"mix": [*others, last]} | {key: last.pop(key) for key in _OF_A_WHOLE if key in last}
     head, *pairs = OPTION.split(text)
     options: dict[str, Any] = {}
     if shape := SHAPE.fullmatch(head):
@@ -134,6 +149,8 @@ def _mix(options: dict[str, Any]) -> tuple[tuple[Part, ...], tuple[float, ...]]:
 def _part(options: dict[str, Any]) -> Part:
     if "weight" in options:
         raise ValueError("weight belongs to the parts of a mix, as in A:weight=3+B:weight=1.")
+    if "models" in options:
+        raise ValueError("models is for the whole mix. Give it once, after the last part.")
     if "file" in options:
         _check_keys(options, FileData.__struct_fields__)
         if not isinstance(options["file"], str | Path):
@@ -160,6 +177,13 @@ def _part(options: dict[str, Any]) -> Part:
     if lengths.think.max and lengths.turns.max == 1:
         raise ValueError("think is the pause between turns. Give turns too.")
     return lengths
+
+
+def _models(value: Any) -> tuple[str, ...]:
+    names = () if value is None else tuple(name.strip() for name in _spell_option("models", value).split(","))
+    if not all(names) or isinstance(value, dict):
+        raise ValueError("models lists served names, as in models=a,b,c.")
+    return names
 
 
 def _file_option(key: str, value: Any) -> Any:
@@ -228,13 +252,17 @@ def _choice(key: str, value: Any, choices: tuple[str, ...]) -> str:
 def _check_keys(options: dict[str, Any], known: Collection[str], also: Collection[str] = ()) -> None:
     for key in options:
         if key not in known:
-            near = difflib.get_close_matches(str(key), [*known, *also, "name"], n=1)
+            near = difflib.get_close_matches(str(key), [*known, *also, *_OF_A_WHOLE], n=1)
             hint = f"Did you mean {near[0]!r}?" if near and near[0] != key else f"Known here: {', '.join(known)}."
             raise ValueError(f"unknown option {key!r}. {hint}")
 
 
 def _spell(value: Any) -> str:
     return f"a {type(value).__name__}" if isinstance(value, list | dict) else str(value)
+
+
+def _spell_option(key: str, value: Any) -> str:
+    return ",".join(map(_spell, value)) if key == "models" and isinstance(value, list) else _spell(value)
 
 
 def _without(options: dict[str, Any], *keys: str) -> dict[str, Any]:

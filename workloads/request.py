@@ -62,6 +62,7 @@ class Request:
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
+    model: str | None = None  # a served name, such as an adapter's, in place of the server's model
     history: History | None = None  # protocols never see one: they are given `whole()`
     after: tuple[int, ...] | None = None  # the earlier requests of its session that it waits for; None: the previous
     likely_tokens: int | None = None  # our estimate of the input, where `shared_tokens` is an estimate too

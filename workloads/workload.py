@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -44,6 +44,7 @@ class Workload:
     notes: tuple[str, ...] = ()  # how a file was understood
     arrival_s: "NDArray[np.float64] | None" = None  # a trace's times, from its first session
     tokenizer: str | None = None
+    models: tuple[str, ...] = ()  # served names, which its sessions take in turn
 
     @property
     def unit(self) -> Literal["requests", "sessions"]:
@@ -88,9 +89,12 @@ def session_source(
     if form.kind not in workload.forms:
         raise WorkloadError(f"{workload.name} cannot be sent as {form.kind}, only as {' or '.join(workload.forms)}.")
     try:
-        return workload.source.sessions(form, selection, warmup)
+        source = workload.source.sessions(form, selection, warmup)
     except WorkloadError as error:
         raise WorkloadError(f"Data {workload.name}: {error}") from None
+    if not (models := workload.models):
+        return source
+    return lambda index: tuple(replace(each, model=models[(index - warmup) % len(models)]) for each in source(index))
 
 
 def selection_digest(workload: Workload, selection: Selection, warmup: int) -> str:

@@ -105,6 +105,7 @@ ADAPTER = Adapter(
     launch=launch,
     dialect=Dialect(
         body={"top_k": 0, "top_p": 1, "min_p": 0},
+        spellings={"repetition_penalty": "repeat_penalty"},
         health="/health",
         metrics={
             "running": "llamacpp:requests_processing",

@@ -59,7 +59,7 @@ ADAPTER = Adapter(
     launch=launch,
     dialect=Dialect(
         forms=("text", "chat"),  # to it a list is several prompts
-        body={"top_k": 1},  # TurboMind takes its greedy path only with this, whatever the temperature
+        greedy={"top_k": 1},  # TurboMind takes its greedy path only with this, whatever the temperature
         health="/health",
         metrics={
             "running": "lmdeploy:num_requests_running",

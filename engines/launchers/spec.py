@@ -1,6 +1,5 @@
 """The Launcher seam: how a server comes to exist, and what the harness may assume about it."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from engines.redact import hidden_values, remember
+from engines.headers import secret_in, variables_in
+from engines.redact import hidden_in_url, hidden_values, remember
 from engines.spec import Availability, Dialect, Engine
 
 
@@ -24,6 +24,7 @@ class Running:
 
     engine: Engine
     url: str  # without /v1
+    query: str = ""  # every request to it carries this; it may hold a secret
     api_bases: tuple[str, ...] = ("/v1",)  # where under `url` the API may lie, until the server has shown which
     member_urls: tuple[str, ...]  # each has metrics and a prefix cache of its own
     served_name: str
@@ -65,8 +66,10 @@ class Launcher(ABC):
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        key = os.environ.get(engine.api_key_env or "", "").strip()
-        remember([key, *hidden_values(engine.command, engine.settings, engine.model)])
+        keys = map(secret_in, (engine.api_key_env or "", *variables_in(engine.headers)))
+        remember(
+            [*keys, *hidden_in_url(engine.url or ""), *hidden_values(engine.command, engine.settings, engine.model)]
+        )
 
     @property
     def dialect(self) -> Dialect | None:

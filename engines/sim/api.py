@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from engines.sim.other_apis import APIS
 from engines.sim.replies import Generation, error_response, response
 
 _BLOCK = 16
@@ -24,7 +25,9 @@ class _Body(Struct):
     prompt: str | list[int] | None = None
     messages: list[_Message] | None = None
     max_tokens: int | None = None
+    input: list[_Message] | None = None
     max_completion_tokens: int | None = None
+    max_output_tokens: int | None = None
     stream: bool = False
     stream_options: dict[str, Any] | None = None
     ignore_eos: bool | None = None
@@ -46,11 +49,12 @@ class Api:
 
     def read(self, path: str, data: bytes) -> Generation | bytes:
         """What to generate for this request, or the bytes of an HTTP response that rejects it."""
-        options, quirks, chat = self._options, self._quirks, "chat" in path
+        options, quirks, chat = self._options, self._quirks, "chat" in path or path in APIS
         try:
             body = msgspec.json.decode(data, type=_Body)
         except ValueError as error:
             return error_response(400, f"The body cannot be read: {error}")
+        body.messages = body.messages or body.input
         if not chat and "chat-only" in quirks:
             return error_response(404, "Only chat is served")
         if isinstance(body.prompt, list) and "no-ids" in quirks:
@@ -60,7 +64,8 @@ class Api:
         if not (body.messages if chat else body.prompt):
             return error_response(400, "The prompt is empty")
         prompt = self._tokens(body, chat)
-        asked = next((each for each in (body.max_completion_tokens, body.max_tokens) if each is not None), 16)
+        limits = body.max_output_tokens, body.max_completion_tokens, body.max_tokens
+        asked = next((each for each in limits if each is not None), 16)
         if asked < 1 or len(prompt) + asked > options.context:
             return error_response(
                 400, f"{len(prompt)} + {asked} tokens do not fit the context length of {options.context}"
@@ -69,7 +74,8 @@ class Api:
         if fault == "redirect":
             return response(307, "", f"location: {path}\r\n")
         if fault and fault.startswith("http-"):
-            return error_response(int(fault.removeprefix("http-")), "The simulated engine refuses this request")
+            wait = f"retry-after: {options.retry_after}\r\n" if options.retry_after else ""
+            return error_response(int(fault.removeprefix("http-")), "The simulated engine refuses this request", wait)
         cached = self._use_cache(prompt) if options.prefix_cache else 0
         cached_ms = options.ttft_ms / 10 if options.cached_ttft_ms is None else options.cached_ttft_ms
         cached_share = cached / max(len(prompt) // _BLOCK * _BLOCK, 1)
@@ -77,6 +83,7 @@ class Api:
         tokens = self._length(asked, bool(body.ignore_eos), fault)
         return Generation(
             chat=chat,
+            api=APIS.get(path),
             stream=body.stream,
             usage=bool((body.stream_options or {}).get("include_usage")) and "no-usage" not in quirks,
             prompt_tokens=len(prompt),

@@ -45,6 +45,7 @@ FAULTS = {
 ROUTES = {
     "POST /v1/completions": "token ids or text; streamed or not",
     "POST /v1/chat/completions": "messages",
+    "POST /v1/responses, /v1/messages": "always streamed; of the faults, only statuses and lengths apply",
     "GET /health, /v1/models, /version": f'the owner and the engine are named "{NAME}"',
     "GET /metrics": "sim:num_requests_running, sim:num_requests_waiting, sim:kv_cache_usage_perc, ...",
     "POST /reset_prefix_cache": "also /flush_cache",
@@ -68,6 +69,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--port", type=int, required=True, help="0 takes a free one")
     add("--host", default="127.0.0.1")
     add("--model", default=NAME, help="the served name; requests may name any")
+    add("--adapter", action="append", default=[], metavar="NAME", help="a further name to list; repeatable")
     add("--version", default=NAME, help="what /version reports")
     add("--api-key-env", metavar="NAME", help="routes under /v1 need this variable's key; the 401 echoes a wrong one")
     add("--tls", metavar="PEM", help="serve HTTPS with this file's key and certificate chain")
@@ -97,6 +99,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--fault", choices=FAULTS, metavar="NAME", help="see below")
     add("--fault-share", type=float, default=1, metavar="X", help="of the requests, evenly spread (default 1)")
     add("--fault-after", type=int, default=0, metavar="N", help="spare the first N requests")
+    add("--retry-after", metavar="S", help="sent with the faults that are a status")
     add("--idle-close-ms", type=float, help="close a connection that has waited so long for a request")
     add("--listen-after-s", type=float, default=0, help="open the port only after so long")
     add("--unready-s", type=float, default=0, help="for so long, generation is 503 while /health is 200")

@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from engines.sim import other_apis
+
 TimedWrites = Iterator[tuple[float, bytes, int]]
 """For each write: seconds since the request got its slot, the bytes, and their tokens. Empty bytes mean close."""
 
@@ -25,6 +27,7 @@ _BREAKING = ("error-event", "abort", "cut", "silence", "endless-pings")
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     chat: bool
+    api: str | None = None  # one of other_apis.APIS
     stream: bool
     usage: bool
     prompt_tokens: int
@@ -43,8 +46,8 @@ def response(status: int, body: Any, headers: str = "") -> bytes:
     return f"{head}content-length: {len(data)}\r\n\r\n".encode() + data
 
 
-def error_response(status: int, message: str) -> bytes:
-    return response(status, {"error": {"message": message, "code": status}})
+def error_response(status: int, message: str, headers: str = "") -> bytes:
+    return response(status, {"error": {"message": message, "code": status}}, headers)
 
 
 class ReplyFormatter:
@@ -60,7 +63,10 @@ class ReplyFormatter:
             return iter([(0.0, b"", 0)])
         if generation.fault == "bare-error":
             return iter([(0.0, _STREAM_HEAD + _chunk(b"The simulated engine is overloaded") + _END, 0)])
-        writes = self._stream(generation) if generation.stream else self._unstreamed(generation)
+        if generation.api:
+            writes = self._other_stream(generation.api, generation)
+        else:
+            writes = self._stream(generation) if generation.stream else self._unstreamed(generation)
         if "one-write" in self._quirks:
             writes = _joined(writes)
         return _split(writes) if "split" in self._quirks else writes
@@ -106,6 +112,19 @@ class ReplyFormatter:
             yield math.inf, b"", 0
         if "closes" in quirks:
             yield at, b"", 0
+
+    def _other_stream(self, api: str, generation: Generation) -> TimedWrites:
+        def framed(*events: other_apis.Event) -> bytes:
+            lines = (b"event: %b\ndata: %b" % (each["type"].encode(), msgspec.json.encode(each)) for each in events)
+            return b"".join(_chunk(line + self._blank_line) for line in lines)
+
+        usage = api, self._options.model, generation.prompt_tokens, generation.cached_tokens or 0
+        yield 0.0, _STREAM_HEAD + framed(*other_apis.opening(*usage)), 0
+        at = generation.ttft_s
+        for place in range(generation.tokens):
+            at = generation.ttft_s + place * self._options.itl_ms / 1e3
+            yield at, framed(other_apis.token(api, self._text(place, 1))), 1
+        yield at, framed(*other_apis.ending(*usage, generation.tokens, generation.finish_reason == "length")) + _END, 0
 
     def _broken_ending(self, generation: Generation, at: float) -> TimedWrites:
         if generation.fault == "error-event":

@@ -26,6 +26,7 @@ from msgspec import Struct
 from engines.sim.api import Api
 from engines.sim.connection import ClientConnection, HttpRequest
 from engines.sim.options import NAME
+from engines.sim.other_apis import APIS
 from engines.sim.replies import ReplyFormatter, TimedWrites, error_response, response
 
 _WRITES_IN_A_ROW = 32
@@ -126,9 +127,12 @@ class Server:
     def _route(self, client: ClientConnection, request: HttpRequest) -> bytes | None:
         options, path = self._options, request.path.partition("?")[0]
         given = request.headers.get(b"authorization", b"").decode("latin-1")
+        if path == "/v1/messages" or not given:
+            given = request.headers.get(b"x-api-key", b"").decode("latin-1")
+            given = given and f"Bearer {given}"
         if self._key and path.startswith("/v1") and given != f"Bearer {self._key}":
             return error_response(401, f"Incorrect API key: {given}" if given else "No API key was given")
-        if path in ("/v1/completions", "/v1/chat/completions"):
+        if path in ("/v1/completions", "/v1/chat/completions", *APIS):
             return self._generate(client, request, path)
         if path in ("/reset_prefix_cache", "/flush_cache") and "no-cache-reset" not in options.quirk:
             self._api.blocks.clear()
@@ -139,10 +143,11 @@ class Server:
             self._peak_open = len(self._replies)
             return response(200, truth)
         model = {"id": options.model, "object": "model", "owned_by": NAME, "max_model_len": options.context}
+        adapters = [model | {"id": name, "parent": options.model} for name in options.adapter]
         pages: dict[str, Any] = {
             "/health": {},
             "/version": {"engine": NAME, "version": options.version},
-            "/v1/models": {"object": "list", "data": [model]},
+            "/v1/models": {"object": "list", "data": [model, *adapters]},
             "/metrics": self._metrics(),
         }
         return response(200, pages[path]) if path in pages else error_response(404, "No such route")
@@ -267,5 +272,6 @@ def _log(file: Path, path: str, request: HttpRequest) -> None:
     except ValueError:
         body = None
     line = {"arrived": request.arrived, "path": path, "has_key": b"authorization" in request.headers, "body": body}
+    line["header_crcs"] = {name.decode("latin-1"): zlib.crc32(value) for name, value in request.headers.items()}
     with file.open("a") as log:
         log.write(json.dumps(line) + "\n")

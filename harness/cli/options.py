@@ -61,7 +61,7 @@ def suite_from(flags: dict[str, Any], file: str | None = None) -> Suite:
 
     given = {key: values for key, values in flags.items() if values}
     keys: dict[str, Any] = {
-        key: False if values is True else split(values) if is_list(Suite, key) else values[-1]
+        key: False if values is True else split(values, key) if is_list(Suite, key) else values[-1]
         for key, values in given.items()
         if key in FLAGS
     }

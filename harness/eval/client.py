@@ -22,7 +22,7 @@ from tokenizers import Tokenizer
 
 from engines.http import bounded
 from engines.redact import redact
-from engines.server import authorities, authorization, server_facts
+from engines.server import authorities, sent_headers, server_facts
 from engines.spec import EngineError
 from harness.job.server import ReadyServer
 
@@ -179,16 +179,18 @@ class ServedModel(TemplateLM):  # type: ignore[misc]
                 session.trust_env = False
                 session.mount(target.url, HTTPAdapter(max_retries=WHEN_BUSY))
                 reply = session.post(
-                    f"{target.api_url}/completions",
+                    target.address("/completions"),
                     json=levelled | named | {"model": target.model},
-                    headers=authorization(self.server.job.engine),
+                    headers=sent_headers(self.server.job.engine),
                     timeout=target.timeout_s + body["max_tokens"],
                     allow_redirects=False,
                     hooks=bounded(target.timeout_s),
                     verify=authorities() if target.url.startswith("https:") else True,
                 )
             if reply.status_code != 200:
-                raise RefusedError(f"{reply.url} answered {reply.status_code}: {redact(reply.text)[:300].strip()}")
+                raise RefusedError(
+                    f"{redact(reply.url)} answered {reply.status_code}: {redact(reply.text)[:300].strip()}"
+                )
             return msgspec.json.decode(reply.content, type=Completion)
         except requests.RequestException as error:
             raise EngineError(f"The server did not answer ({type(error).__name__}). Check that it works.") from None

@@ -14,7 +14,9 @@ from engines.settings import asks_for_flush
 from engines.spec import EngineError
 from harness.errors import InputError
 from harness.host import hub
+from harness.job.budget import least_tokens
 from harness.job.failures import JOB_ERRORS, EngineDied, new_log, store_failure
+from harness.job.served_model import check_adapters
 from harness.job.server import ReadyServer, start_server
 from harness.job.spec import Emit, Event, Job, selection_of, workload_of
 from harness.job.trial import how_it_ended, run_trial
@@ -92,7 +94,7 @@ class JobRunner:
         job, self.repeat = self.job, repeat
         model = job.engine.model or self.model or self.ready().model
         workload = workload_of(
-            data, hub.find_tokenizer(self.tokenizer or job.tokenizer, model), job.context, job.suite.api
+            data, hub.find_tokenizer(self.tokenizer or job.tokenizer, model), job.context, job.data_api
         )
         load = to_load(step, workload)
         cell = cell_of(job, model, workload, step, load, search)
@@ -107,6 +109,9 @@ class JobRunner:
                 "Start it with a longer one, or choose shorter data."
             )
         selection = selection_of(job, workload, load, slot, repeat, first=self.asked == 1)
+        check_adapters(workload.models, server.listed)
+        if budget := server.target.budget:
+            budget.require(least_tokens(workload, load), f"the next cell of {workload.name}")
         if asks_for_flush(job.engine) and not flush_cache(server.running):
             raise EngineError("The server did not confirm that it emptied its prefix cache. Leave flush_cache out.")
         trial, records = run_trial(server, cell, repeat, workload, load, selection, self.emit)
@@ -118,6 +123,8 @@ class JobRunner:
         result = judge(trial, records, job.run)
         self.emit(Event(kind="trial", result=result, file=self.relative(path), log=self.relative(self.log)))
 
+        if budget and any(problem.code == findings.OVER_BUDGET.code for problem in trial.problems):
+            raise budget.refusal("the last cell was cut short")
         if any(problem.code == findings.ENGINE_DIED.code for problem in trial.problems):
             self.recover(server)
         elif job.restarts_each_cell:
@@ -134,7 +141,9 @@ class JobRunner:
         if self.server is None:
             self.log = new_log(self.folder, self.job.engine.label, self.repeat)
             answers = self.job.collect_answers and not self.measured
-            self.server = self.stack.enter_context(start_server(self.job, self.log, self.say, answers=answers))
+            self.server = self.stack.enter_context(
+                start_server(self.job, self.log, self.say, answers=answers, folder=self.folder)
+            )
             self.model, self.tokenizer = self.server.model, self.server.tokenizer
         return self.server
 
@@ -174,6 +183,7 @@ def cell_of(job: Job, model: str, workload: Workload, step: Step, load: Load, se
         data_digest=workload.digest,
         planned_requests=load.requests,
         ignore_eos=job.suite.ignore_eos,
+        sampling=job.suite.sampling,
         search=search,
         unit=workload.unit,
         **fields,

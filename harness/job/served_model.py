@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 
 from engines.launchers.url import api_bases, base_url
 from engines.spec import Engine, ServerFacts
@@ -19,9 +20,7 @@ def served_model(engine: Engine, facts: ServerFacts) -> str:
     if "served_name" in engine.settings or (engine.model and not facts.listed):
         return facts.served_name
     if not facts.listed:
-        urls = (
-            [f"{base_url(engine.url)}{base}/models" for base in api_bases(engine.url)] if engine.url else ["/v1/models"]
-        )
+        urls = [f"{base_url(engine)}{base}/models" for base in api_bases(engine)] if engine.url else ["/v1/models"]
         raise ModelChoiceError(
             f"{engine.label} names no model at {' or '.join(urls)}. Check the address, or give --model."
         )
@@ -41,6 +40,16 @@ def served_model(engine: Engine, facts: ServerFacts) -> str:
             f"If it serves {engine.model} under another name, or without listing it, add: --set {setting}"
         )
     return facts.served_name
+
+
+def check_adapters(names: Sequence[str], listed: Sequence[str]) -> None:
+    """Some servers answer to any name, with the base model. SGLang also calls an adapter BASE:NAME."""
+    unknown = [name for name in names if name not in listed and name.rpartition(":")[2] not in listed]
+    if listed and unknown:
+        raise ModelChoiceError(
+            f"The data names the model {unknown[0]!r}, and the server lists {', '.join(listed[:MOST_CHOICES])}. "
+            "Load that adapter, or name those that it serves."
+        )
 
 
 def _is_copy_of(model: str, listed: str) -> bool:

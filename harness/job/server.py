@@ -10,18 +10,18 @@ from pathlib import Path
 from engines.catalog import plugin_of
 from engines.launchers.spec import Running
 from engines.redact import redact_settings
-from engines.server import read_metrics, server_dialect, server_facts, wait_healthy
+from engines.server import key_remedy, read_metrics, server_dialect, server_facts, wait_healthy
 from engines.spec import Dialect, EngineError
 from harness.errors import InputError
 from harness.host import hub
 from harness.host.machine import hardware_name, this_machine
+from harness.job.budget import Budget, OverBudgetError
 from harness.job.failures import EngineDied
 from harness.job.monitor import gpu_processes
-from harness.job.probe import PROBE_TOKENS, Route, collect_answers, find_route, probe_prompt
+from harness.job.probe import PROBE_TOKENS, Route, collect_answers, find_route, probe_prompt, send_within_budget
 from harness.job.served_model import served_model
 from harness.job.spec import Job
 from harness.job.weights import fetch_model, model_facts_of
-from harness.loadgen.generate import send_one
 from harness.loadgen.protocols import forms_of
 from harness.loadgen.spec import Target
 from reports.store.records import Server
@@ -61,6 +61,8 @@ class ReadyServer:
                 self.tokenizer,
                 bases=self.running.api_bases,
                 ignore_eos=self.job.suite.ignore_eos,
+                sampling=self.job.suite.sampling,
+                key_remedy=key_remedy(self.job.engine),
                 still_starting=lambda: self.running.exited() is None and time.monotonic() < self.ready_by,
             )
         return self.routes[kinds]
@@ -74,7 +76,10 @@ class ReadyServer:
             if not metrics.get("running") and not metrics.get("waiting"):
                 break
             time.sleep(0.1)
-        reply = send_one(route.target, probe_prompt(route.form.kind, self.tokenizer, PROBE_TOKENS), 2)
+        try:
+            reply = send_within_budget(route.target, probe_prompt(route.form.kind, self.tokenizer, PROBE_TOKENS), 2)
+        except OverBudgetError:
+            return True  # for all that we may know
         if reply.error is None or (reply.status is not None and reply.status < 500):
             return True
         deadline = time.monotonic() + (EXIT_TIMEOUT_S if self.job.launcher.managed else 0)
@@ -85,18 +90,21 @@ class ReadyServer:
 
 def usable_forms(job: Job, usable: Sequence[PromptKind], dialect: Dialect) -> tuple[PromptKind, ...]:
     offered = dialect.forms
-    kinds = tuple(kind for kind in usable if kind in offered and kind in forms_of(job.suite.api))
+    kinds = tuple(kind for kind in usable if kind in offered and kind in forms_of(job.engine.api))
     if not kinds:
         raise InputError(
             f"{job.engine.label} takes prompts as {' or '.join(offered)}, and this data goes as {' or '.join(usable)}"
-            + (f", which --api {job.suite.api} rules out. Drop --api." if job.suite.api else ". Choose other data.")
+            + (f", which --api {job.engine.api} rules out. Drop --api." if job.engine.api else ". Choose other data.")
         )
     return kinds
 
 
 @contextlib.contextmanager
-def start_server(job: Job, log: Path, say: Callable[[str], None], *, answers: bool) -> Iterator[ReadyServer]:
-    engine, launcher = job.engine, job.launcher
+def start_server(
+    job: Job, log: Path, say: Callable[[str], None], *, answers: bool, folder: Path | None = None
+) -> Iterator[ReadyServer]:
+    """`folder` is the run's, where the tokens that count against its budget are kept."""
+    engine, launcher, limit = job.engine, job.launcher, job.suite.token_budget
     fetch_model(engine, say)
     launcher.fetch(say)
     already_on_gpus = gpu_processes(engine.gpu_ids)
@@ -112,23 +120,26 @@ def start_server(job: Job, log: Path, say: Callable[[str], None], *, answers: bo
                 raise EngineError(f"It was version {job.expected_version} and is now {version}. Start a new run.")
             served = running.served_name if launcher.known_engine else served_model(engine, facts)
             model = engine.model or served
+            tokenizer = hub.find_tokenizer(job.tokenizer, model, facts.root)
             server = ReadyServer(
                 job=job,
                 running=running,
                 model=model,
-                tokenizer=hub.find_tokenizer(job.tokenizer, model, facts.root),
+                tokenizer=tokenizer,
                 target=Target(
-                    url=running.url,
+                    url=running.url + (running.query and f"?{running.query}"),
                     model=served,
-                    api=job.suite.api,
-                    api_key_env=engine.api_key_env,
+                    api=engine.api,
+                    body=engine.settings.get("body", {}),
+                    headers=engine.headers,
+                    budget=Budget(limit, folder, engine, tokenizer) if limit and folder else None,
                     timeout_s=job.suite.timeout,
                 ),
                 ready_by=began + timeout,
                 context=facts.context,
                 listed=facts.listed,
             )
-            server.route(forms_of(None))
+            server.route(forms_of(engine.api))
             cold_start_s = time.monotonic() - began
             text_route = route_for_answers(server) if answers else None
         server.own_gpu_processes = gpu_processes(engine.gpu_ids) - already_on_gpus
@@ -155,6 +166,8 @@ def route_for_answers(server: ReadyServer) -> Route | None:
     """None for a server that takes only token ids. Its speed can be measured all the same."""
     try:
         return server.route(("text", "chat"))
+    except OverBudgetError:
+        raise
     except (InputError, EngineError):
         return None
 

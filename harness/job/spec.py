@@ -35,6 +35,7 @@ class Job(Struct, frozen=True, kw_only=True):
     gpus: int | None  # how many it uses; None if the harness cannot know
     tokenizer: str | None  # a hub name, a folder or a file; None: that of the model which the server reports
     context: int | None  # the shortest of any engine on this model, so that all skip the same rows
+    data_api: str | None = None  # the API for which the data is read, likewise the same for all
     data: list[Definition]
     steps: list[Step]
     repeats: list[int]  # one, unless the server is never restarted

@@ -26,6 +26,7 @@ from harness.job.pace import Pace, latency_to_keep, watch_pace
 from harness.job.server import ReadyServer
 from harness.job.spec import Emit, Event
 from harness.loadgen.generate import generate
+from harness.loadgen.protocols import protocol_for
 from harness.loadgen.spec import Progress
 from reports import findings
 from reports.analysis.objective import load_key
@@ -66,10 +67,14 @@ def run_trial(
         return lost or running.exited() is not None
 
     cpu_warnings = watch_cpu(engine)
+    if budget := route.target.budget:
+        budget.begin()
     with monitor:
         limits = {metric: objective.limit_s for metric, objective in objectives.items()}
         observed = generate(route.target, workload, route.form, selection, load, limits=limits, watch=watch)
+    over_budget = budget and budget.settle(observed.records)
     clean = bool((observed.records.outcome == Outcome.SUCCEEDED).all()) and running.exited() is None
+    clean |= bool(observed.errors) and all(error.startswith("http_429") for error in observed.errors)
     alive = clean or (server.still_generates() and running.exited() is None)
     details = server_facts(running).details if alive and server.info.details else {}
     trial = Trial(
@@ -80,6 +85,7 @@ def run_trial(
         server=structs.replace(
             server.info,
             form=route.form.kind,
+            api=protocol_for(route.target.api, route.form.kind).name,
             template_tokens=route.form.overhead,
             details=server.info.details | details_since(details_before, details),
         ),
@@ -89,7 +95,8 @@ def run_trial(
         held_load=observed.held_load,
         stopped_early=observed.stopped and alive,
         errors=[redact(error) for error in observed.errors],  # a server's error may quote its own flags
-        models=list(dict.fromkeys(filter(None, (*observed.models, route.model)))),
+        models=list(dict.fromkeys(filter(None, (*observed.models, None if workload.models else route.model)))),
+        asked_models=list(workload.models),
         series=monitor.series(observed.origin),
         processes=cpu.processes(observed.origin),
         skipped_rows=workload.skipped,
@@ -98,14 +105,15 @@ def run_trial(
         trial.warnings += cpu_warnings()
     else:
         trial.problems.append(findings.ENGINE_DIED.finding(f"{how_it_ended(server)} during this cell."))
+    if over_budget:
+        trial.problems.append(findings.OVER_BUDGET.finding("The load was ended, as its next request would overspend."))
     if observed.all_failed:
         message = f"The load was ended, as every request was failing with {observed.all_failed[:200]!r}."
         trial.problems.append(findings.ALL_FAILED.finding(message))
-    if not route.greedy:
-        trial.warnings.append(findings.TEMPERATURE_REJECTED.finding("The server rejects temperature 0."))
+    if "temperature" not in route.target.body | server.target.body:
+        trial.warnings.append(findings.TEMPERATURE_REJECTED.finding("The server rejects the temperature."))
     if job.suite.ignore_eos and not route.forces_length:
-        message = "The server rejects ignore_eos, so replies may end early."
-        trial.warnings.append(findings.IGNORE_EOS_REJECTED.finding(message))
+        trial.natural_lengths = True
     if server.listed and route.target.model not in server.listed:
         message = f"The server lists {', '.join(server.listed[:3])}, and not {route.target.model}."
         trial.warnings.append(findings.UNLISTED_MODEL.finding(message))

@@ -107,7 +107,7 @@ def measure(tokens_per_s: int, seconds: float = SECONDS) -> Step:
     servers = max(min(math.ceil(tokens_per_s / _SERVER_TOKENS_PER_S), usable_cores() // 2), 1)
     workers = min(workers_for(rate, TOKENS), max(usable_cores() - servers, 1))
     with _simulators(servers) as (url, truths):
-        target = Target(url=url, model="simulated", body=protocol_for(None, "ids").usage_fields, timeout_s=10)
+        target = Target(url=url, model="simulated", body=protocol_for(None, "ids").optional_fields, timeout_s=10)
         arrivals = (index / rate for index in itertools.count())
         observed = send_sessions(target, _session, arrivals, load, workers=workers)
         truth = {row["body_crc"]: row for row in truths()}

@@ -59,7 +59,7 @@ def send_sessions(
 ) -> LoadResult:
     """Sends `source(0)`, `source(1)` and so on at the times in `arrivals`, or in a closed loop if that is None."""
     try:
-        Endpoint(target.api_url, target.api_key_env)
+        Endpoint(target.api_url, target.api_key_env, target.headers)
     except (OSError, ValueError) as error:
         raise LoadError(f"No request can be sent: {error}. Check the server's URL and key.") from None
     if (load.requests is None) == (load.duration_s is None):
@@ -75,7 +75,7 @@ def send_sessions(
 def send_one(target: Target, prompt: Any, max_tokens: int) -> Reply:
     """Sends a single request from this process, with the HTTP client that loads use, and waits for the reply."""
     try:
-        endpoint = Endpoint(target.api_url, target.api_key_env)
+        endpoint = Endpoint(target.api_url, target.api_key_env, target.headers)
         exchange = Exchange(endpoint, encode_request(target, Request(prompt, None, max_tokens)), time.monotonic())
         client = HttpClient(endpoint, target.timeout_s)
     except (OSError, ValueError) as error:
@@ -94,6 +94,7 @@ def send_one(target: Target, prompt: Any, max_tokens: int) -> Reply:
         input_tokens=reader.input_tokens,
         output_tokens=reader.output_tokens,
         cached_tokens=reader.cached_tokens,
+        retry_after_s=reader.retry_after_s,
         ttft_s=reader.times[0] - exchange.sent if reader.times else None,
         e2e_s=reader.times[-1] - exchange.sent if reader.times else None,
     )

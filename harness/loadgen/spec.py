@@ -17,7 +17,7 @@ class LoadError(InputError):
 class Target(Struct, frozen=True, kw_only=True):
     """A server, and what every request to it carries."""
 
-    url: str  # without /v1; may have a path of its own
+    url: str  # without /v1; may have a path and a query of its own
     base: str = "/v1"  # where the API lies under `url`
     model: str
     api: ApiName | None = None  # None: each request goes to the first API that carries its form of prompt
@@ -25,13 +25,18 @@ class Target(Struct, frozen=True, kw_only=True):
     forcing_fields: tuple[str, ...] = ()  # those of `body` that force a reply's length, which a schema rules out
     length_field: str = "max_tokens"  # what this server calls the limit on a reply's length
     api_key_env: str | None = None  # the variable that holds the key, so that the key itself is never passed around
+    headers: dict[str, str] = {}  # over the protocol's own; ${NAME} stands for a variable's value, for the same reason
+    budget: Any = None  # its `admit` is asked before each session is built, and False ends the load
     timeout_s: float = 300.0  # the longest wait for a request's next token
     drain_s: float = 600.0  # how long open requests may outlast the window
 
     @property
     def api_url(self) -> str:
+        return self.address("")
+
+    def address(self, route: str) -> str:
         path, mark, query = self.url.partition("?")
-        return path.rstrip("/") + self.base + mark + query
+        return path.rstrip("/") + self.base + route + mark + query
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,7 @@ class Reply:
     input_tokens: int | None = None  # from the server's usage
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    retry_after_s: float | None = None
     ttft_s: float | None = None
     e2e_s: float | None = None
 

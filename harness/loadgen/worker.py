@@ -45,7 +45,7 @@ class Request(Exchange):
 class Worker:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self._endpoint = Endpoint(config.url, config.api_key_env)
+        self._endpoint = Endpoint(config.url, config.api_key_env, config.headers)
         self._printable = functools.lru_cache(self._endpoint.printable)
         self._queue = QueueReader(config.queue)
         self._times = self._queue.times
@@ -60,6 +60,7 @@ class Worker:
         self._outbox = bytearray()
         self._next_sweep = 0.0
         self._stopped = False
+        self._held_until = 0.0  # by a Retry-After, which the next load must heed too
 
     def run(self) -> None:
         initial_sessions = self._prepare()
@@ -115,7 +116,7 @@ class Worker:
         initial_sessions.clear()
 
     def _has_more(self) -> bool:
-        if self._waiting:
+        if self._waiting or monotonic() < self._held_until:
             return True
         return not self._queue.ended and monotonic() < self._times[SEND_END]
 
@@ -250,6 +251,10 @@ class Worker:
         self._record(request, request.ended, finished=True)
         session = request.session
         session.ended_turns += 1
+        wait_s = 0.0
+        if request.reader.retry_after_s and self._config.slots is not None:
+            wait_s = min(request.reader.retry_after_s, self._config.timeout_s)
+            self._held_until = max(self._held_until, request.ended + wait_s)
         if request.reader.status in (401, 403):
             self._stopped = True
         elif session.ended_turns < len(session.turns):
@@ -257,10 +262,10 @@ class Worker:
             for turn in followers:
                 session.turns[turn].awaited -= 1
             self._schedule_after(
-                session, (each for each in followers if not session.turns[each].awaited), request.ended
+                session, (each for each in followers if not session.turns[each].awaited), request.ended + wait_s
             )
         elif self._config.slots is not None:
-            free = request.ended + (_REFUSED_PAUSE_S if math.isnan(request.sent) else 0.0)
+            free = request.ended + (_REFUSED_PAUSE_S if math.isnan(request.sent) else wait_s)
             self._at(free, self._free_slot, free)
 
     def _record(self, request: Any, ended: float, finished: bool) -> None:
@@ -274,6 +279,7 @@ class Worker:
                 connect_s=ended - request.began if math.isnan(request.sent) else request.connect_s,
                 finished=finished,
                 status=reader.status,
+                retry_after_s=reader.retry_after_s,
                 error=reader.error,
                 input_tokens=reader.input_tokens,
                 output_tokens=reader.output_tokens,

@@ -6,7 +6,9 @@ from urllib.parse import urlsplit
 
 from msgspec import structs
 
+from engines.headers import variables_in
 from engines.launchers.url import host_and_port
+from engines.server import sent_headers
 from engines.spec import Engine
 from harness.errors import InputError
 
@@ -23,10 +25,13 @@ def assign_keys(engines: list[Engine], shared: str | None) -> list[Engine]:
         )
     has_url = any(engine.url for engine in engines)
     own = [engine.api_key_env or (shared if engine.url or not has_url else None) for engine in engines]
-    every = {shared, *own}
+    used = [
+        {name, *variables_in(engine.settings.get("headers", {}))} for engine, name in zip(engines, own, strict=True)
+    ]
+    every = {shared}.union(*used)
     return [
-        structs.replace(engine, api_key_env=name, foreign_key_envs=tuple(sorted(filter(None, every - {name}))))
-        for engine, name in zip(engines, own, strict=True)
+        structs.replace(engine, api_key_env=name, foreign_key_envs=tuple(sorted(filter(None, every - its))))
+        for engine, name, its in zip(engines, own, used, strict=True)
     ]
 
 
@@ -42,3 +47,4 @@ def check_keys_are_set(engines: list[Engine], shared: str | None) -> None:
         if engine.api_key_env and not os.environ.get(engine.api_key_env):
             where = "--api-key-env" if engine.api_key_env == shared else f"The api_key_env of {engine.label}"
             raise InputError(f"{where} names a variable that is not set. Export the key, and give the variable's name.")
+        sent_headers(engine)

@@ -12,10 +12,13 @@ from msgspec import structs
 from engines import catalog
 from engines.launchers.url import host_and_port
 from engines.redact import MASK, redact_settings
+from engines.request_fields import FIELDS, laid_over, points
+from engines.settings import OF_REQUESTS
 from engines.spec import Engine
 from harness.backends.spec import Backend
 from harness.errors import InputError
 from harness.plan.api_keys import assign_keys
+from harness.plan.endpoints import with_api
 from harness.suite.spec import MAX_CELLS, Entry, Suite
 from harness.suite.validate import nearest
 
@@ -32,7 +35,7 @@ def expand_engines(backend: Backend) -> list[tuple[Engine, bool]]:
         if len(engines) > MAX_CELLS:
             raise InputError(f"The engines and their settings make over {MAX_CELLS:,} cells. Split the run.")
     keyed = assign_keys([engine for engine, _ in engines], backend.suite.api_key_env)
-    return [(engine, optional) for engine, (_, optional) in zip(keyed, engines, strict=True)]
+    return [(with_api(engine, backend.suite), optional) for engine, (_, optional) in zip(keyed, engines, strict=True)]
 
 
 def entries_of(suite: Suite) -> Iterator[tuple[Entry, bool]]:
@@ -53,7 +56,8 @@ def engines_of(entry: Entry, backend: Backend) -> list[Engine]:
     if entry.url and suite.on != "local":
         raise InputError(f"--url cannot be combined with --on {suite.on}. Measure it in a run of its own.")
     inherits = not entry.url or all(other.url for other in suite.engines)
-    settings = (suite.settings if inherits else {}) | entry.settings
+    shared = {key: value for key, value in suite.settings.items() if inherits or key in OF_REQUESTS}
+    settings = laid_over(shared, entry.settings)
     key_env = settings.pop("api_key_env", None)  # it says how to reach a server, and is no part of a cell
     axes = {key: axis_of(key, value) for key, value in settings.items()}
     default = (GPU_MODEL if backend.gpus else CPU_MODEL) if entry.engine else ""
@@ -81,6 +85,8 @@ def engines_of(entry: Entry, backend: Backend) -> list[Engine]:
 
 def axis_of(key: str, value: Any) -> list[Any]:
     """A list is an axis, except that `args` is a list by nature: its axis is a list of lists."""
+    if key in FIELDS and value != []:
+        return points(key, value)
     if not isinstance(value, list) or (key == "args" and not any(isinstance(item, list) for item in value)):
         return [value]
     if not value:

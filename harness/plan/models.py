@@ -9,6 +9,7 @@ from harness.host import hub
 from harness.job.spec import workload_of
 from harness.job.weights import model_facts_of
 from harness.plan.candidates import Candidate
+from harness.plan.endpoints import data_api
 from harness.suite.loads import load_specs
 from harness.suite.spec import Suite
 from reports.store.records import ModelFacts
@@ -23,6 +24,7 @@ class ModelInfo:
     facts: ModelFacts = field(default_factory=ModelFacts)
     tokenizer: str | None = None
     context: int | None = None
+    api: str | None = None  # the one for which its workloads are read
     workloads: list[Workload] = field(default_factory=list)  # empty where they cannot be opened yet
     unknown: str | None = None  # why not
 
@@ -36,6 +38,7 @@ def inspect_model(model: str, candidates: list[Candidate], suite: Suite, dry_run
     engines = [each.engine for each in candidates if each.engine.model == model]
     started = [engine for engine in engines if launcher_for(engine).known_engine]
     running = [each.facts for each in candidates if each.facts and each.engine.model == model]
+    api = data_api(engines)
     named = suite.tokenizer or (model if started else None)
     try:
         facts = model_facts_of(started[0]) if started else ModelFacts()
@@ -44,25 +47,25 @@ def inspect_model(model: str, candidates: list[Candidate], suite: Suite, dry_run
             *(engine.settings.get("max_context") or facts.context for engine in started),
         ]
         tokenizer = hub.find_tokenizer(named, model, *(each.root for each in running))
-        info = ModelInfo(facts, named or tokenizer, min(filter(None, limits), default=None))
+        info = ModelInfo(facts, named or tokenizer, min(filter(None, limits), default=None), api)
     except hub.HubError as error:
         if not dry_run:
             raise
-        return ModelInfo(tokenizer=named, unknown=str(error))
+        return ModelInfo(tokenizer=named, api=api, unknown=str(error))
     if tokenizer is None and (dry_run or not model):
         for data in suite.data:
-            check_without_tokenizer(data, suite)
+            check_without_tokenizer(data, api)
         return replace(info, unknown="The server will name its model. Give --tokenizer to check the data now.")
     if dry_run and any(map(on_hub, suite.data)):
         return replace(info, unknown="The data is on the hub, and a dry run does not download it.")
-    workloads = [workload_of(data, tokenizer, info.context, suite.api) for data in suite.data]
+    workloads = [workload_of(data, tokenizer, info.context, api) for data in suite.data]
     return replace(info, workloads=workloads)
 
 
-def check_without_tokenizer(data: Definition, suite: Suite) -> None:
+def check_without_tokenizer(data: Definition, api: str | None) -> None:
     try:
         if not on_hub(data):
-            workload_of(data, None, None, suite.api)
+            workload_of(data, None, None, api)
     except WorkloadError as error:
         if "--tokenizer" not in str(error):
             raise

@@ -13,6 +13,7 @@ from engines.spec import Dialect
 from harness.backends import backend_for
 from harness.backends.spec import Backend
 from harness.errors import InputError
+from harness.job.served_model import check_adapters
 from harness.job.server import usable_forms
 from harness.job.spec import Job
 from harness.plan.candidates import Candidate, choose_engines
@@ -21,7 +22,7 @@ from harness.plan.models import ModelInfo, data_of, inspect_models
 from harness.plan.run_record import new_run, recorded_suite
 from harness.plan.servers import query_running
 from harness.suite.loads import Step, expand_steps, load_specs
-from harness.suite.spec import MAX_CELLS, MAX_TRIALS, Suite
+from harness.suite.spec import FLAGS, MAX_CELLS, MAX_TRIALS, Suite
 from reports.analysis.ranking.standings import unknown_baseline
 from reports.metrics.slo import parse_slo
 from reports.store.records import Run
@@ -40,6 +41,8 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
     backend = backend_for(asked, dry_run=dry_run)
     if asked.slo:
         parse_slo(asked.slo)
+    if asked.token_budget and asked.on not in FLAGS["token_budget"].only_on:
+        raise InputError(f"Jobs on {asked.on} cannot share a count of their tokens. Leave token_budget out.")
     check_loads(asked)
     data = data_of(asked)
     candidates, skipped = choose_engines(backend)
@@ -56,6 +59,9 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
     run = new_run(suite, command, skipped, recorded_suite(suite, candidates, steps, models))
     jobs = make_jobs(suite, run, candidates, steps, models)
 
+    for candidate in candidates:
+        for data_set in suite.data:
+            check_adapters(data_set.models, candidate.facts.listed if candidate.facts else ())
     for job in jobs[: len(candidates)]:
         check_workloads(job, models[job.engine.model])
         backend.check_fit(job.engine, models[job.engine.model].facts)
@@ -112,6 +118,7 @@ def make_jobs(
                     gpus=candidate.gpus,
                     tokenizer=model.tokenizer,
                     context=model.context,
+                    data_api=model.api,
                     data=suite.data,
                     steps=steps,
                     repeats=repeats_of_round,

@@ -71,7 +71,7 @@ def hardware(machine: Machine) -> tuple[Any, ...]:
 def differences(name: str, before: Any, after: Any) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(after, dict):
         owner = before.get("label", name.removesuffix("later"))
-        for key in before | after:
+        for key in (key for key in before | after if key != "--token-budget"):  # it changes no result
             yield from differences(f"{owner} {key}".strip(), before.get(key), after.get(key))
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for old, new in zip(before, after, strict=True):

@@ -9,13 +9,14 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from engines.redact import hidden_values
+from engines.redact import hidden_in_url, hidden_values
 from engines.spec import Engine
 from reports.store.files import state_folder
 
 
 def hidden_digest(engine: Engine, seed: int | None) -> str | None:
-    return digest_of(hidden_values(engine.command, dict(sorted(engine.settings.items())), engine.model), seed)
+    hidden = hidden_values(engine.command, dict(sorted(engine.settings.items())), engine.model)
+    return digest_of([*hidden, *hidden_in_url(engine.url or "")], seed)
 
 
 def digest_of(values: list[str], seed: int | None) -> str | None:

@@ -8,6 +8,7 @@ from rich.text import Text
 from harness.job.spec import Job, selection_of
 from harness.plan.planner import Plan
 from harness.run.progress import outline, print_skipped
+from harness.run.token_forecast import forecast
 from harness.search import first_step
 from harness.search.sweep import DEFAULT_RATES
 from harness.suite.loads import Step, to_load
@@ -37,6 +38,9 @@ def print_plan(console: Console, plan: Plan) -> None:
             say(f"Not checked. {info.unknown}")
         for workload in info.workloads:
             say(describe_first_cell(plan.jobs[0], workload))
+    say("\nTokens to send: input and asked output, with the warm-up and all repeats", "bold")
+    for line in forecast(plan):
+        say(f"  {line}")
     if place := plan.backend.preview(plan.jobs):
         say(f"\n{place}")
 

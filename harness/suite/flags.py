@@ -9,10 +9,12 @@ from msgspec import structs
 
 from engines.catalog import adapters, parse_setting
 from engines.launchers.url import host_and_port
+from engines.request_fields import FIELDS, laid_over
 from harness.errors import InputError
 from harness.suite.loads import RATE_TYPES_OF, load_specs
 from harness.suite.spec import FLAGS, Entry, LoadSpec, Suite, flag_name
 from harness.suite.validate import nearest, to_suite, with_shared_key
+from workloads.parse import split_data
 
 
 def apply_flags(suite: Suite, flags: Mapping[str, Any], settings: Sequence[str] = ()) -> Suite:
@@ -34,9 +36,10 @@ def apply_flags(suite: Suite, flags: Mapping[str, Any], settings: Sequence[str] 
     return with_settings(suite, settings)
 
 
-def split(values: Sequence[str]) -> list[str]:
+def split(values: Sequence[str], key: str = "") -> list[str]:
     """Repeated and comma-separated values as one list. A file may have a comma in its name."""
-    parts = ([value] if os.path.isfile(value) else value.split(",") for value in values)  # noqa: PTH113
+    cut = split_data if key == "data" else re.compile(",").split
+    parts = ([value] if os.path.isfile(value) else cut(value) for value in values)  # noqa: PTH113
     return [part.strip() for each in parts for part in each]
 
 
@@ -51,7 +54,7 @@ def labelled(entries: Sequence[Any], label: str) -> dict[str, str]:
 
 
 def url_entry(text: str) -> dict[str, str]:
-    named = re.fullmatch(r"([^=:/]+)=(.+)", text)
+    named = re.fullmatch(r"([^=:/?]+)=(.+)", text)
     return {"label": named[1], "url": named[2]} if named else {"url": text}
 
 
@@ -139,13 +142,14 @@ def with_settings(suite: Suite, assignments: Sequence[str]) -> Suite:
         raise InputError(f"--set names {owner!r}, which is not in this run.{nearest(owner, known)} Add it to --engine.")
 
     def settings_of(entry: Entry) -> dict[str, Any]:
-        settings = {key: value for key, value in entry.settings.items() if key not in shared}
+        settings = {key: value for key, value in entry.settings.items() if key not in shared or key in FIELDS}
+        settings = laid_over(settings, {key: shared[key] for key in FIELDS if key in shared and key in settings})
         for name in names_of(entry):
-            settings |= scoped.get(name, {})
+            settings = laid_over(settings, scoped.get(name, {}))
         return settings
 
     engines = [structs.replace(entry, settings=settings_of(entry)) for entry in entries]
-    return with_shared_key(structs.replace(suite, engines=engines, settings=suite.settings | shared))
+    return with_shared_key(structs.replace(suite, engines=engines, settings=laid_over(suite.settings, shared)))
 
 
 def names_of(entry: Entry) -> list[str]:

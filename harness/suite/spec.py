@@ -124,9 +124,9 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
     restart: Annotated[
         Literal["repeat", "cell", "never"], Flag(ENGINES, "repeat|cell|never", "When to start afresh. Default: repeat.")
     ] = "repeat"
-    api: Annotated[ApiName | None, Flag(ENGINES, "|".join(PROTOCOLS), "Default: token ids, else text, else chat.")] = (
-        None
-    )
+    api: Annotated[
+        ApiName | None, Flag(ENGINES, "API", f"{', '.join(PROTOCOLS)}. Default: token ids, else text, else chat.")
+    ] = None
     api_key_env: Annotated[
         Name | None, Flag(ENGINES, "NAME", "The environment variable that holds the API key of one host.")
     ] = None
@@ -138,6 +138,13 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
         300.0
     )
     ignore_eos: Annotated[bool, Flag(TRAFFIC, None, "Let replies end by themselves.", "no-ignore-eos")] = True
+    sampling: Annotated[
+        dict[str, Any], Flag(TRAFFIC, "K=V,K=V", "Such as temperature=0.7,top_p=0.9, for all engines. Default: greedy.")
+    ] = {}
+    token_budget: Annotated[
+        Annotated[int, Meta(ge=1, le=10**15)] | None,
+        Flag(TRAFFIC, "N", "The most input and asked output tokens for each server.", only_on=("local", "docker")),
+    ] = None
     slo: Annotated[Name | None, Flag(RESULTS, "SLO", "Such as 'ttft.p99<500ms,tpot.p95<30ms'.")] = None
     price_per_hour: Annotated[Rate | None, Flag(RESULTS, "X", "Of one engine's hardware, for the cost of tokens.")] = (
         None

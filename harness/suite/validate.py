@@ -10,6 +10,7 @@ from msgspec import inspect
 
 from engines.catalog import setting_names
 from harness.errors import InputError
+from harness.suite.sampling import parse_sampling
 from harness.suite.spec import MAX_LIST, Entry, LoadSpec, Suite
 from workloads.definition import Definition
 from workloads.errors import WorkloadError
@@ -44,6 +45,11 @@ def to_suite(tree: Mapping[str, Any], locate: Locate, find_file: Callable[[str],
         return kind(**fields)
 
     def field(kind: type[Any], key: str, value: Any, at: Key) -> Any:
+        if key == "sampling":
+            try:
+                return parse_sampling(value)
+            except ValueError as error:
+                raise InputError(f"{locate(at)}: {error}") from None
         if not is_list(kind, key):
             return checked(kind, key, value, lambda: locate(at))
         items = list(value) if isinstance(value, list | tuple) else [value]

@@ -104,7 +104,8 @@ def similarity(ours: Sequence[str], theirs: Sequence[str]) -> float:
 
 def _engine(trial: Trial) -> _Engine:
     answers = trial.server.answers or []
-    unchecked = "it has dummy weights" if has_dummy_weights(trial) else None if answers else "it gave no answers"
+    silent = "it was asked to sample" if trial.cell.sampling else "it gave no greedy answers"
+    unchecked = "it has dummy weights" if has_dummy_weights(trial) else None if answers else silent
     return _Engine(trial, answers, _sense(answers), tuple(quantization_settings(trial.cell.settings)), unchecked)
 
 

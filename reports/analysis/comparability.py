@@ -132,6 +132,8 @@ def flag_unequal_work(cells: Iterable[CellResult]) -> None:
             unlike = list(islice((other for other in others if not equal_work(cell, other)), MOST_NAMED + 1))
             if unlike and not has_finding(cell, findings.UNEQUAL_WORK):
                 remedy = None if cell.ignore_eos else "Drop --no-ignore-eos to force equal lengths."
+                if any(has_finding(each, findings.IGNORE_EOS_REJECTED) for each in (cell, unlike[0])):
+                    remedy = "Ask for replies so short that all reach the limit, or give --no-ignore-eos."
                 message = (
                     f"Not ranked against {listed([other.label for other in unlike], MOST_NAMED)}: its requests "
                     f"averaged {_mean_lengths(cell)}, against {_mean_lengths(unlike[0])}."

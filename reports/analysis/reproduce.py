@@ -102,7 +102,9 @@ def _load(trial: Trial, suite: RecordedSuite) -> RecordedLoad | None:
 def _data(name: str, suite: RecordedSuite) -> str | None:
     """The --data value behind a workload's name. None if it has a comma, at which all but a file's name is split."""
     written = suite.data_by_name.get(name, suite.data[0] if len(suite.data) == 1 and suite.data != ["all"] else name)
-    return written if isinstance(written, str) and not ("," in written and re.search("=|^hf:", written)) else None
+    if not isinstance(written, str):
+        return None
+    return None if "," in re.sub(":models=[^=]*(?=:|$)", "", written) and re.search("=|^hf:", written) else written
 
 
 def _words(flag: str, value: object) -> list[str]:

@@ -24,7 +24,9 @@ def check_claims(trial: Trial, records: Records) -> Iterator[Finding | Tolerated
 
 
 def check_models(trials: Iterable[Trial]) -> Iterator[Finding]:
-    if len(names := list(dict.fromkeys(name for trial in trials for name in trial.models))) > 1:
+    """A reply from an adapter may name the adapter or its base."""
+    named = (name for trial in trials for name in trial.models if name not in trial.asked_models)
+    if len(names := list(dict.fromkeys(named))) > 1:
         listed = ", ".join(map(repr, names[:3]))
         yield findings.MODEL_CHANGED.finding(f"The server's replies named {len(names)} models: {listed}.")
 

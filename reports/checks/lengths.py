@@ -20,13 +20,26 @@ def check_lengths(trial: Trial, records: Records) -> Iterator[Finding | Tolerate
     output, asked_output, remedy = records.output_tokens, records.asked_output, None
     answer = output - np.maximum(records.reasoning_tokens, 0)  # some servers hold only this part to the limit
     output = np.where(output > asked_output, np.maximum(answer, asked_output), output)
-    if not trial.cell.ignore_eos:
+    if trial.natural_lengths:
+        yield _natural_lengths(records, output)
+    if trial.natural_lengths or not trial.cell.ignore_eos:
         remedy = "The engine must honour max_tokens; check its version."
         asked_output = np.minimum(asked_output, output)
     yield from _wrong_length(records, "output", output, asked_output, 0, remedy)
     # Text may gain or lose a token where it meets a template.
     slack = 0 if trial.server.form == "ids" else np.maximum(1, records.asked_input // 100)
     yield from _wrong_length(records, "input", records.input_tokens, records.asked_input, slack)
+
+
+def _natural_lengths(records: Records, output: Ints) -> Finding:
+    rows = formulas.counted(records) & (output != UNKNOWN)
+    asked, effect = records.asked_output, "replies may end early"
+    if short := (rows & (output < asked)).sum():
+        effect = (
+            f"{short} of {rows.sum()} replies ended early, and the figures are for {output[rows].mean():.6g} "
+            f"tokens on average, not {asked[rows].mean():.6g}"
+        )
+    return findings.IGNORE_EOS_REJECTED.finding(f"This server or API cannot force a reply's length, so {effect}.")
 
 
 def _wrong_length(

@@ -24,10 +24,20 @@ def check_outcomes(trial: Trial, records: Records, run: Run, requests: Requests)
         message = f"{requests.unfinished} of {requests.sent} requests were still open when the cell ended ({allowed})."
         finding = findings.UNFINISHED_REQUESTS.finding(message)
         yield finding if too_many else Tolerated(finding)
+    if requests.throttled:
+        # A closed loop waits as it is told, so even one refusal may have cost it much of its time.
+        spoiled = requests.throttled > run.max_failed_share * requests.sent or not trial.cell.is_open_loop
+        finding = findings.RATE_LIMITED.finding(
+            f"{requests.throttled} of {requests.sent} requests were throttled with status 429, and not sent again."
+            + (" The figures show the rate limit, and not the engine." if spoiled else "")
+        )
+        yield finding if spoiled else Tolerated(finding)
     if requests.failed:
         commonest = "".join(f", mostly with {text[:200]!r}" for text, _ in count_errors(trial, records).most_common(1))
         remedy = None
-        if trial.cell.ignore_eos and not requests.succeeded:
+        if requests.throttled == requests.failed:
+            remedy = findings.RATE_LIMITED.remedy
+        elif trial.cell.ignore_eos and not requests.succeeded:
             remedy = "See the engine's log; if the model cannot go on past its end of text, pass --no-ignore-eos."
         message = f"{requests.failed} of {requests.sent} requests failed ({allowed}){commonest}."
         finding = findings.FAILED_REQUESTS.finding(message, remedy)

@@ -137,6 +137,7 @@ def _of_repeat(repeat: Repeat) -> Row:
 def _row(cell: CellResult, run: Run | None, interval_paths: list[str]) -> Row:
     row = {name: getattr(cell, name) for name in (*Cell.__struct_fields__, "hardware", "valid", "slo_met")}
     row["settings"] = json.dumps(cell.settings, ensure_ascii=False)
+    row["sampling"] = json.dumps(cell.sampling) if cell.sampling else None
     row["problems"] = " ".join(finding.code for finding in cell.problems)
     row["warnings"] = " ".join(finding.code for finding in cell.warnings)
     row["not_ranked"] = unranked_reason(cell)

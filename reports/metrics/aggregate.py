@@ -34,6 +34,7 @@ class TrialSummary:
 def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective]) -> TrialSummary:
     measured, counted = ~records.warmup, formulas.counted(records)
     outcomes = records.outcome[measured]
+    throttled = [index for index, error in enumerate(trial.errors) if error.startswith("http_429")]
     samples = {name: clock(records)[counted] for name, clock in formulas.PER_REQUEST.items()}
     unseen = find_unseen(records, trial.client)
     samples["tpot_ms"][unseen.spoiled["tpot"][counted]] = np.nan
@@ -85,6 +86,7 @@ def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective
             sent=len(outcomes),
             succeeded=int((outcomes == Outcome.SUCCEEDED).sum()),
             failed=int((outcomes == Outcome.FAILED).sum()),
+            throttled=int(np.isin(records.error[measured], throttled).sum()),
             unfinished=int((outcomes == Outcome.UNFINISHED).sum()),
         ),
         tokens=_tokens(trial, records),

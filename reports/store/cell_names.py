@@ -39,7 +39,7 @@ def tell_sizes_apart(cells: Sequence[Cell]) -> None:
 def load_details(cell: Cell) -> list[str]:
     """What tells the load from others at the same pace."""
     details = {"burstiness": None if cell.burstiness == 1 else cell.burstiness, "warm-up": cell.warmup}
-    return [f"{name} {value:g}" for name, value in details.items() if value is not None]
+    return [f"{name} {value:g}" for name, value in (details | cell.sampling).items() if value is not None]
 
 
 def describe_pace(load: Paced, unit: Unit) -> str:

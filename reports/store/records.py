@@ -146,6 +146,7 @@ class Server(Struct, frozen=True, kw_only=True):
     plugin: str | None = None  # the name and version of the distribution that its adapter came from
     cold_start_s: float | None = None  # launch to first streamed generation
     form: str = "ids"  # how prompts were sent: ids, text or chat
+    api: str | None = None  # None in older runs, where `form` tells
     template_tokens: int = 0  # BOS or chat template: the same in every prompt, so hits on them are normal
     kv_cache_tokens: int | None = None  # the capacity of its KV cache, if it tells
     effective_settings: dict[str, Any] = {}
@@ -226,6 +227,7 @@ class Cell(Struct, kw_only=True):
     search: Annotated[Literal["sweep", "capacity"] | None, Part.SEARCH] = None  # the search that chose this load
     # Set only where it alone tells the cell from another of its run.
     warmup: Annotated[int | None, Part.CONDITIONS | Part.ARRIVALS] = None
+    sampling: Annotated[dict[str, Any], Part.WORKLOAD] = {}  # empty: greedy
     unit: Unit = "requests"  # what rate, concurrency, planned_requests and warmup count; it follows from the data
     named_by_size: bool = False  # set in a report where only its count or duration tells its load from another
 
@@ -249,9 +251,11 @@ class Trial(Struct, kw_only=True):
     selection: str | None = None  # equal for trials that were given the same requests; None in older runs
     planned_warmup: int | None = None  # as a value of --warmup, with its default filled in; None in older runs
     generated_prompts: bool | None = None  # some prompts are random text, and not a user's; None in older runs
+    natural_lengths: bool = False  # the cell asks for forced lengths, and this server or API takes no such request
     stopped_early: bool = False  # it had already missed its SLO, or plainly lost to another setting
     errors: list[str] = []  # "kind: message"
     models: list[str] = []  # the names that the replies gave, and the probe's reply too
+    asked_models: list[str] = []  # the served names that its sessions took in turn, if the workload gives any
     # Gauges: running, waiting, kv_usage (0-1), gpu_utilisation (0-1), gpu_memory_bytes, gpu_watts.
     # Counters: preemptions, prefix_hit_tokens, draft_tokens, accepted_tokens, gpu_joules, cpu_seconds.
     series: dict[str, Series] = {}

@@ -221,7 +221,7 @@ def test_metrics_that_are_off_by_default_can_stay_off(plan):
 
 
 def test_lmdeploy_decodes_greedily_and_gets_the_back_end_and_method_that_start(plan):
-    assert catalog.built_in()["lmdeploy"].dialect.body == {"top_k": 1}
+    assert catalog.built_in()["lmdeploy"].dialect.greedy == {"top_k": 1}
     assert "--backend pytorch" in line(plan("lmdeploy", {"kv_cache": "fp8"}))
     assert "--backend" not in line(plan("lmdeploy", {"kv_cache": "int8"}))
     for kind, method in (("deepseek_v3", "deepseek_mtp"), ("qwen3_5_moe", "qwen3_5_mtp")):

@@ -7,7 +7,6 @@ import pytest
 
 from engines import catalog, server
 from engines.launchers import launcher_for
-from engines.launchers.url import base_url
 from engines.spec import EngineError
 
 
@@ -71,7 +70,7 @@ def test_a_setting_is_read_as_its_type(key, text, value):
         ("url", {}, {"url": "ftp://localhost"}, "not a server's URL"),
         ("url", {}, {"url": "http://localhost:99999"}, "not a server's URL"),
         ("url", {}, {"url": "http://me:swordfish@localhost"}, "--api-key-env"),
-        ("url", {}, {"url": "http://localhost/?key=swordfish"}, "--api-key-env"),
+        ("url", {}, {"url": "http://localhost/?key=swordfish#part"}, "before #"),
     ],
 )
 def test_bad_input_names_its_cause(engine, name, settings, fields, message):
@@ -110,12 +109,6 @@ def test_a_commands_program_is_looked_for_where_it_will_run(engine, environment,
     assert reason(f"PATH={venv}/bin my-server") is None
     assert reason("my-server", env=f"PATH={venv}/bin") is None
     assert reason(f"{venv}/bin/my-server") is None
-
-
-@pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions"])
-def test_a_url_may_be_written_in_many_ways(tail):
-    assert base_url(f"localhost:8000{tail}") == "http://localhost:8000"
-    assert base_url(f"https://[::1]/team/v10{tail}") == "https://[::1]/team/v10"
 
 
 def test_an_absent_engine_comes_with_its_remedy(engine, nothing_installed):

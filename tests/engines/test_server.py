@@ -153,7 +153,7 @@ def test_the_key_is_sent_and_no_proxy_is_used(remote, monkeypatch):
     monkeypatch.setenv("http_proxy", proxy.url)
     monkeypatch.setenv("no_proxy", "")
     monkeypatch.setenv("THE_KEY", "open-sesame\n")
-    target, seen = remote({"/v1/models": "{}"}, api_key_env="THE_KEY")
+    target, seen = remote({"/v1/models": "{}"}, headers={"Authorization": "Bearer ${THE_KEY}"})
     server.wait_healthy(target, 5)
     assert (seen, through_proxy) == ([("GET", "/v1/models", "Bearer open-sesame")], [])
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from engines.headers import variables_in
 from engines.spec import EngineError
 from harness.backends.modal.client import Sandbox, Session, StoppedByModal, lines, running, sandbox
 from harness.backends.modal.image import PLAIN_BASE, PYTHON, Recipe
@@ -104,8 +105,7 @@ class RemoteJob:
 
     def run(self, session: Session, placement: Placement) -> None:
         self.emit(Event(kind="status", text=f"waiting for its image and {placement} on Modal"))
-        key = self.job.engine.api_key_env
-        env = {key: os.environ[key]} if key and key in os.environ else {}
+        env = {name: os.environ[name] for name in variables_in(self.job.engine.headers) if name in os.environ}
         try:
             with tempfile.TemporaryDirectory(prefix="harness-") as uploads:
                 self.pack(Path(uploads))

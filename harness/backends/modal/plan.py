@@ -92,7 +92,7 @@ def _cell_seconds(job: Job, data: Definition, step: Step) -> list[float]:
         seconds = pauses + (UNTIMED_CELL_S if step.requests else step.duration or DEFAULT_DURATION_S)
         return [seconds] * MOST_CELLS.get(step.rate_type, len(DEFAULT_RATES))
     if step.rate_type == "replay" and not step.duration:
-        trace = workload_of(data, hub.find_tokenizer(job.tokenizer, job.engine.model), job.context, job.suite.api)
+        trace = workload_of(data, hub.find_tokenizer(job.tokenizer, job.engine.model), job.context, job.data_api)
         return [(trace.trace_seconds or 0) / (step.replay_speed or 1)]
     return [pauses + (least_seconds(to_load(step)) or UNTIMED_CELL_S)]
 

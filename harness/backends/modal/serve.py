@@ -29,7 +29,7 @@ def serve(engine: Engine, placement: Placement, port: int, say: Callable[[str], 
         raise EngineError(f"{engine.api_key_env} is empty. Put the key in it, or drop --api-key-env to be given one.")
 
     gpu_ids = tuple(range(min(launcher_for(engine).gpus_needed(), placement.n_gpu))) if engine.device == "cuda" else ()
-    inside = msgspec.structs.replace(in_container(engine), api_key_env=None, gpu_ids=gpu_ids)
+    inside = msgspec.structs.replace(in_container(engine), api_key_env=None, headers={}, gpu_ids=gpu_ids)
     env = {CONFIG_VARIABLE: msgspec.json.encode(NodeConfig(inside, key, INTERFACE, port, str(Path.cwd()))).decode()}
     command = (PYTHON, "-P", "-m", "harness.backends.modal")
     urls: list[str] = []  # a preempted cluster starts again, at a new one

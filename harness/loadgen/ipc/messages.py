@@ -12,6 +12,7 @@ CONNECT_AHEAD_S = 0.02  # how long before its request a connection should be rea
 class WorkerConfig(Struct, kw_only=True):
     url: str  # the API's base
     api_key_env: str | None
+    headers: dict[str, str]
     timeout_s: float
     limits: dict[str, float]
     slots: int | None  # this worker's part of a closed loop
@@ -63,6 +64,7 @@ class RequestResult(Struct, array_like=True, gc=False, kw_only=True):
     connect_s: float
     finished: bool  # False if the load ended while it was open
     status: int | None
+    retry_after_s: float | None = None
     error: str | None
     input_tokens: int | None
     output_tokens: int | None

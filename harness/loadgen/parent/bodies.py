@@ -47,7 +47,7 @@ def _protocol(target: Target, request: Request) -> Protocol:
 
 
 def _fields(target: Target, protocol: Protocol, request: Request) -> dict[str, Any]:
-    fields = {"model": target.model, **protocol.body(request)}
+    fields = {"model": request.model or target.model, **protocol.body(request)}
     fields = {target.length_field if key == "max_tokens" else key: value for key, value in fields.items()}
     left_out = target.forcing_fields if request.has_schema else ()
     return fields | {key: value for key, value in target.body.items() if key not in fields and key not in left_out}

@@ -82,6 +82,8 @@ class RequestBuilder:
         began = time.thread_time()
         index, self._last_due = entry
         session = self._source(index)
+        if self._target.budget and not self._target.budget.admit(session):
+            return None
         first_row = self._recorder.plan(index, session, math.nan if self._last_due is None else self._last_due)
         encoded = msgspec.msgpack.encode(encode_session(self._target, session, index, first_row, self._last_due))
         self._built += 1

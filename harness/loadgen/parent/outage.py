@@ -5,6 +5,7 @@ from harness.loadgen.ipc.messages import Report
 # How many failures in a row, over how many seconds, make an outage.
 _FROM_THE_START = (3, 2.0)
 _AFTER_A_SUCCESS = (10, 5.0)
+_PATIENCE_S = 120.0  # rate limits are mostly by the minute
 
 
 class OutageWatch:
@@ -12,7 +13,7 @@ class OutageWatch:
 
     def __init__(self) -> None:
         self._open: dict[int, float] = {}  # when each row was sent
-        self._enough = _FROM_THE_START
+        self._enough, self._began = _FROM_THE_START, 0.0
         self._failures, self._since, self._latest_sent, self._error = 0, 0.0, 0.0, ""
 
     def note(self, report: Report) -> None:
@@ -20,7 +21,10 @@ class OutageWatch:
         for result in report.results:
             sent = self._open.pop(result.row, result.due)
             if result.error:
-                self._since = self._since if self._failures else result.ended
+                if not self._failures:
+                    self._since = self._began = result.ended
+                if result.retry_after_s:  # the server has said when it will be back
+                    self._since = max(self._since, min(result.ended + result.retry_after_s, self._began + _PATIENCE_S))
                 self._failures += 1
                 self._latest_sent, self._error = max(self._latest_sent, sent), result.error
             elif result.finished:

@@ -101,6 +101,7 @@ class Supervisor:
         return WorkerConfig(
             url=target.api_url,
             api_key_env=target.api_key_env,
+            headers=target.headers,
             timeout_s=target.timeout_s,
             limits=self._recorder.limits,
             slots=self._slots and share(self._slots),
@@ -161,5 +162,8 @@ class Supervisor:
         whole_plan = self._error and self._load.duration_s is None and phase.window_opens is None
         due_by = math.inf if whole_plan else min(times[STOP], times[SEND_END], now)
         self._recorder.close_phase(times[START], now, due_by, int(min(taken, times[CLOSING])), self._error)
-        self._window = window.bounds(now, cut_short=bool(self._stopped or self._error or self._all_failed))
+        over_budget = self._target.budget and self._target.budget.refused
+        self._window = window.bounds(
+            now, cut_short=bool(self._stopped or self._error or self._all_failed or over_budget)
+        )
         self._held = window.held

@@ -5,10 +5,13 @@ Workers import this package, so it must import nothing heavy.
 
 from typing import TYPE_CHECKING, Literal
 
-from harness.loadgen.protocols import chat, completions
+from harness.loadgen.protocols import chat, completions, messages, responses
 from harness.loadgen.protocols.base import Protocol
 
-PROTOCOLS = {each.name: each for each in (completions.PROTOCOL, chat.PROTOCOL)}
+PROTOCOLS: dict[str, Protocol] = {
+    each.PROTOCOL.name: each.PROTOCOL for each in (completions, chat, responses, messages)
+}
+DEFAULT_APIS = ("completions", "chat")  # those that a server is tried on if no API is named
 
 if TYPE_CHECKING:
     from workloads.request import PromptKind

@@ -1,8 +1,11 @@
 """What a protocol declares, and the base class that reads its HTTP replies."""
 
 import json
+import math
+import time
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import httptools
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
 _REDIRECTS = (301, 302, 303, 307, 308)
 _KEPT_BYTES = 8000
 _MOST_TOKENS = 1 << 40
+_LONGEST_NAME = 200
+_THEN = ", then "
 
 
 class Protocol(Struct, frozen=True, kw_only=True):
@@ -22,7 +27,9 @@ class Protocol(Struct, frozen=True, kw_only=True):
     route: str  # appended to the API's base URL
     headers: Callable[[str], dict[str, str]]  # given the API key, which may be empty
     body: "Callable[[Request], dict[str, Any]]"  # the fields that depend on the request; Target.body cannot change them
-    usage_fields: dict[str, Any]  # body fields that ask the server for its token counts
+    optional_fields: dict[str, Any] = {}  # sent unless the server rejects them, such as those that ask for usage
+    length_fields: tuple[str, ...] = ("max_tokens",)  # the names that servers have for the limit on a reply's length
+    forces_length: bool = True  # some of its servers can be told to go on past the end of the text
     reader: "type[ReplyReader]"
 
 
@@ -59,9 +66,10 @@ class ReplyReader:
 
     __slots__ = (
         "_http", "arrived", "asked_tokens", "body", "cached_tokens", "done", "error", "finished_at", "first_bytes",
-        "input_tokens", "kept", "model", "output_tokens", "reasoning_bytes", "reasoning_tokens", "status", "text",
-        "times",
+        "input_tokens", "kept", "model", "output_tokens", "reasoning_bytes", "reasoning_tokens", "retry_after_s",
+        "status", "text", "times",
     )  # fmt: skip
+    ACCEPTS = "application/json"
 
     def __init__(self, asked_tokens: int) -> None:
         self.asked_tokens = asked_tokens
@@ -73,6 +81,7 @@ class ReplyReader:
         self.reasoning_bytes = 0  # how much of it is reasoning
         self.model: str | None = None  # as the reply names it
         self.status: int | None = None
+        self.retry_after_s: float | None = None  # how long a server that refused the request asks to be left alone
         self.input_tokens: int | None = None
         self.output_tokens: int | None = None
         self.cached_tokens: int | None = None
@@ -136,7 +145,22 @@ class ReplyReader:
         if reasoning is not None and 0 <= reasoning < _MOST_TOKENS:
             self.reasoning_tokens = reasoning
 
-    # httptools calls the next three.
+    def note_model(self, model: Any) -> None:
+        if model and isinstance(model, str):
+            name = model[:_LONGEST_NAME]
+            if self.model is None:
+                self.model = name
+            elif self.model != name and _THEN not in self.model:
+                self.model += _THEN + name
+
+    # httptools calls the next four.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name[0] in b"Rr" and not self.done and self._http.get_status_code() >= 400:
+            if name.lower() == b"retry-after-ms":  # Azure's and OpenAI's, and the more exact
+                self.retry_after_s = _seconds(value, 0.001) or self.retry_after_s
+            elif name.lower() == b"retry-after":
+                self.retry_after_s = self.retry_after_s or _seconds(value, 1.0)
 
     def on_headers_complete(self) -> None:
         if not self.done and (status := self._http.get_status_code()) >= 200:
@@ -150,6 +174,20 @@ class ReplyReader:
     def on_message_complete(self) -> None:
         if self.status is not None:
             self.end("truncated: the stream ended without a finish reason")
+
+
+def _seconds(value: bytes, unit: float) -> float | None:
+    """A wait that is given as a number, or as an HTTP date."""
+    try:
+        seconds = float(value) * unit
+    except ValueError:
+        from email.utils import mktime_tz, parsedate_tz
+
+        seconds = math.nan
+        with suppress(ValueError, OverflowError):
+            if date := parsedate_tz(value.decode("latin-1")):
+                seconds = mktime_tz(date) - time.time()
+    return seconds if 0 < seconds < math.inf else None
 
 
 def error_message(body: bytes | bytearray) -> str:

@@ -14,6 +14,7 @@ PROTOCOL = Protocol(
         "max_tokens": request.output_tokens,
         "stream": True,
     },
-    usage_fields=openai.USAGE_FIELDS,
+    optional_fields=openai.USAGE_FIELDS,
+    length_fields=openai.LENGTH_FIELDS,
     reader=openai.ChunkReader,
 )

@@ -9,6 +9,7 @@ PROTOCOL = Protocol(
     route="/completions",
     headers=openai.headers,
     body=lambda request: {"prompt": request.prompt, "max_tokens": request.output_tokens, "stream": True},
-    usage_fields=openai.USAGE_FIELDS,
+    optional_fields=openai.USAGE_FIELDS,
+    length_fields=openai.LENGTH_FIELDS,
     reader=openai.ChunkReader,
 )

@@ -1,17 +1,15 @@
-"""What OpenAI's Completions and Chat Completions APIs share: their headers, and the chunks of their streams."""
+"""What OpenAI's APIs share: their headers, their messages, and the chunks of the two Completions APIs."""
 
-import json
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from harness.loadgen.protocols.base import error_message
-from harness.loadgen.protocols.stream import StreamReader
+from harness.loadgen.protocols.base import KeptReply, error_message
+from harness.loadgen.protocols.stream import StreamReader, decode_leniently
 
 USAGE_FIELDS = {"stream_options": {"include_usage": True}}
-_LONGEST_NAME = 200
-_THEN = ", then "
+LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 _NORMAL_ENDINGS = frozenset(
     {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "max_tokens"}
     | {"model_length"}
@@ -24,6 +22,8 @@ class _Function(Struct, gc=False):
 
 
 class _ToolCall(Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
     function: _Function | None = None
 
 
@@ -89,18 +89,25 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 def headers(key: str) -> dict[str, str]:
-    return {"Accept": "text/event-stream"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def text_in(content: str | list[dict[str, Any]]) -> str:
+    """The text of a message's content."""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 class ChunkReader(StreamReader):
     """Takes either API's kind of chunk, whichever route was called."""
 
-    __slots__ = ("_latest_model",)
+    __slots__ = ("_call", "_call_key", "_latest_model")
     OUTPUT_KEY = b'"choices"'
+    EVENT = _Chunk
 
     def __init__(self, asked_tokens: int) -> None:
         super().__init__(asked_tokens)
         self._latest_model: Any = None
+        self._call, self._call_key = -1, ""  # the latest tool call's number and id, where a server gives no index
 
     def read_event(self, name: bytes, data: bytes) -> None:
         if name == b"error":
@@ -112,7 +119,7 @@ class ChunkReader(StreamReader):
                 return self.end_stream(None)
             if not data.strip() or name not in (b"", b"message"):
                 return None  # a ping
-            if (repaired := _decode_leniently(data)) is None:
+            if (repaired := decode_leniently(data, _Chunk)) is None:
                 return self.finish(f"server_error: {error_message(data)}")
             event = repaired
         if event.error or (not event.choices and (event.detail or event.message) and name != b"ping"):
@@ -143,15 +150,14 @@ class ChunkReader(StreamReader):
             self._read_usage(event.usage)
         return None
 
-    def is_cut_off(self, data: bytes) -> bool:
-        return b"[DONE".startswith(data) or (data.startswith(b"{") and _decode_leniently(data) is None)
-
     def _generated(self, delta: _Delta) -> str:
         text = delta.content or delta.refusal or ""
         reasoning = delta.reasoning_content or delta.reasoning or delta.reasoning_details
         if not isinstance(text, str):
             reasoning = reasoning or [part for part in text if part.type != "text"]
             text = _text_of([part for part in text if part.type == "text"])
+        if self.kept is not None:
+            self._keep(self.kept, text, delta)
         if reasoning:
             reasoning = _text_of(reasoning)
             self.reasoning_bytes += len(reasoning.encode())
@@ -162,15 +168,22 @@ class ChunkReader(StreamReader):
                     text += f"{function.name or ''}{function.arguments or ''}"
         return text
 
+    def _keep(self, kept: KeptReply, text: str, delta: _Delta) -> None:
+        if text:
+            kept.content.append(text)
+        for call in delta.tool_calls or ([_ToolCall(0, None, delta.function_call)] if delta.function_call else ()):
+            if call.index is None and (self._call < 0 or call.id not in (None, "", self._call_key)):
+                self._call, self._call_key = self._call + 1, call.id or ""
+            function = call.function or _Function()
+            arguments = function.arguments
+            if not isinstance(arguments, str | None):  # some send the object itself
+                arguments = msgspec.json.encode(arguments).decode()
+            kept.add_to_call(self._call if call.index is None else call.index, function.name, arguments)
+
     def _note_first_text_or_model(self, model: Any) -> None:
         """Only events with text name the model: gateways put an alias, or nothing, in those that they add."""
         self.first_bytes, self._latest_model = self.first_bytes or len(self.text), model
-        if model and isinstance(model, str):
-            name = model[:_LONGEST_NAME]
-            if self.model is None:
-                self.model = name
-            elif self.model != name and _THEN not in self.model:
-                self.model += _THEN + name
+        self.note_model(model)
 
     def _read_usage(self, usage: _Usage) -> None:
         prompt, output = usage.prompt_tokens, usage.completion_tokens
@@ -196,13 +209,3 @@ def _is_blank(choice: _Choice) -> bool:
     if choice.finish_reason:
         return False
     return choice.text == "" if choice.delta is None else choice.delta.content == "" and not choice.delta.role
-
-
-def _decode_leniently(data: bytes) -> _Chunk | None:
-    """Accepts what strict JSON forbids but servers send: half a character, NaN, a count written as 8.0."""
-    try:
-        loose = json.loads(data.decode(errors="replace"), strict=False)
-        repaired = json.dumps(loose, ensure_ascii=False).encode(errors="replace")
-        return msgspec.convert(json.loads(repaired), _Chunk, strict=False)
-    except (ValueError, RecursionError):
-        return None

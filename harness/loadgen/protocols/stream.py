@@ -1,6 +1,10 @@
 """The base class for replies that stream as server-sent events, with the rules for when one has succeeded."""
 
+import json
 from array import array
+from typing import Any, TypeVar
+
+import msgspec
 
 from harness.loadgen.protocols.base import ReplyReader, error_message
 from harness.loadgen.protocols.sse import STRAY_BYTES, EventParser
@@ -9,13 +13,18 @@ _CHARACTER_TOKENS = 3  # this many byte tokens can still be less than a characte
 _SPARE_TOKENS = 64  # a reply may pass its length limit by this many, or by a quarter, before it is cut off
 _EVENTS_PER_TOKEN = 8  # some gateways send a character at a time
 _BYTES_PER_TOKEN = 256
+_LIMITS = ("length", "max_tokens", "model_length")
+
+T = TypeVar("T")
 
 
 class StreamReader(ReplyReader):
     """A stream succeeds only if it has output, a normal ending and no error. A subclass interprets each event."""
 
     __slots__ = ("_events", "blanks", "finish_reason")
+    ACCEPTS = "text/event-stream"
     OUTPUT_KEY: bytes  # a JSON key by which to recognize a reply that was not streamed
+    EVENT: type[Any]  # what an event's data decodes to
 
     def __init__(self, asked_tokens: int) -> None:
         super().__init__(asked_tokens)
@@ -29,7 +38,27 @@ class StreamReader(ReplyReader):
 
     def is_cut_off(self, data: bytes) -> bool:
         """Whether the data of a last, unterminated event is incomplete, and so must be ignored."""
-        raise NotImplementedError
+        return b"[DONE".startswith(data) or (data.startswith(b"{") and decode_leniently(data, self.EVENT) is None)
+
+    def decode_odd(self, name: bytes, data: bytes) -> Any:
+        """The event in data that strict JSON refused. None for a ping, and for what ends the reply."""
+        if data.strip() == b"[DONE]":
+            return self.end_stream(None)
+        if not data.strip() or name == b"ping":
+            return None
+        if (event := decode_leniently(data, self.EVENT)) is None:
+            self.finish(f"server_error: {error_message(data)}")
+        return event
+
+    def note_output(self, text: str, reasoning: bool = False) -> None:
+        """An event that stands for generated tokens. Without text it may stand for none."""
+        if not text:
+            self.blanks.append(len(self.times))
+        self.times.append(self.arrived)
+        self.text += (encoded := text.encode())
+        self.first_bytes = self.first_bytes or len(self.text)
+        if reasoning:
+            self.reasoning_bytes += len(encoded)
 
     def progressed_at(self) -> float | None:
         """Past the asked length, an event without text is a keep-alive."""
@@ -91,6 +120,9 @@ class StreamReader(ReplyReader):
             return self.finish(error)
         if self.text and not self.output_tokens:  # a count of zero beside text means that the server did not count
             self.input_tokens, self.output_tokens = self.input_tokens or None, None
+        if self.kept is not None:
+            at_limit = (self.output_tokens or 0) >= self.asked_tokens  # some call that ending tool_calls
+            self.kept.cut_off = at_limit or (self.finish_reason or "").lower() in _LIMITS
         if self.blanks:
             self._drop_false_blanks()
         if self.reasoning_tokens and not self.reasoning_bytes:  # it may be inline
@@ -124,3 +156,13 @@ class StreamReader(ReplyReader):
             return self.finish_reason == "length" and (too_few or bool(self.reasoning_tokens))
         # Each event and each word is at least one token.
         return finished_at > self.times[-1] and tokens > len(self.times) and tokens > len(self.text.split())
+
+
+def decode_leniently(data: bytes, kind: type[T]) -> T | None:
+    """Accepts what strict JSON forbids but servers send: half a character, NaN, a count written as 8.0."""
+    try:
+        loose = json.loads(data.decode(errors="replace"), strict=False)
+        repaired = json.dumps(loose, ensure_ascii=False).encode(errors="replace")
+        return msgspec.convert(json.loads(repaired), kind, strict=False)
+    except (ValueError, RecursionError):
+        return None

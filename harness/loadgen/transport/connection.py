@@ -7,9 +7,12 @@ import os
 import socket
 import termios
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
+from engines.headers import expanded, overlaid, secret_in, variables_in
+from engines.redact import hidden_in_url
 from harness.loadgen.protocols import PROTOCOLS
 from harness.loadgen.transport.clock import enable_timestamps
 
@@ -17,19 +20,31 @@ if TYPE_CHECKING:
     import ssl
 
 _LONGEST_ERROR = 500
+_LONG_VALUE = 12
+_HEADERS = {
+    "User-Agent": "engine-harness",
+    "Connection": "close",
+    "Accept-Encoding": "identity",
+    "Content-Type": "application/json",
+}
 _URL_SAFE = "/%:@!$&'()*+,;=?"
 
 
 class Endpoint:
     """A server's addresses, and each protocol's request headers. Raises OSError or ValueError for a bad URL or key."""
 
-    def __init__(self, url: str, api_key_env: str | None) -> None:
+    def __init__(self, url: str, api_key_env: str | None, headers: Mapping[str, str] = {}) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("the URL must start with http:// or https:// and name a host")
-        self._key = os.environ.get(api_key_env, "").strip() if api_key_env else ""
-        if not (self._key.isascii() and self._key.isprintable()):
+        key = secret_in(api_key_env or "")
+        if not (key.isascii() and key.isprintable()):
             raise ValueError(f"{api_key_env} holds characters that an HTTP header cannot carry")
+        given = expanded(headers)
+        # What is written out is masked by the caller too, but only here is a message still whole.
+        written = [*headers.values(), *hidden_in_url(url)]
+        secrets = [key, *map(secret_in, variables_in(headers)), *(each for each in written if len(each) >= _LONG_VALUE)]
+        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         self.host = parts.hostname if parts.hostname.isascii() else parts.hostname.encode("idna").decode()
         self.tls = _tls_context(_certificate_bundle()) if parts.scheme == "https" else None
         port = parts.port or (443 if self.tls else 80)
@@ -39,20 +54,18 @@ class Endpoint:
         self._heads: dict[str, bytes] = {}
         for name, protocol in PROTOCOLS.items():
             path = parts.path.rstrip("/") + protocol.route + (f"?{parts.query}" if parts.query else "")
-            headers = "".join(f"{header}: {value}\r\n" for header, value in protocol.headers(self._key).items())
-            self._heads[name] = (
-                f"POST {quote(path, safe=_URL_SAFE)} HTTP/1.1\r\nHost: {authority}\r\nUser-Agent: engine-harness\r\n"
-                f"Connection: close\r\nAccept-Encoding: identity\r\nContent-Type: application/json\r\n{headers}"
-            ).encode()
+            own = {"Host": authority, **_HEADERS, "Accept": protocol.reader.ACCEPTS, **protocol.headers(key)}
+            lines = "".join(f"{header}: {value}\r\n" for header, value in overlaid(own, given).items())
+            self._heads[name] = f"POST {quote(path, safe=_URL_SAFE)} HTTP/1.1\r\n{lines}".encode()
 
     def request(self, protocol: str, body: bytes) -> bytes:
         return b"%bContent-Length: %d\r\n\r\n%b" % (self._heads[protocol], len(body), body)
 
     def printable(self, message: str) -> str:
-        """A server's text without the key, which it may echo, and without a terminal's control characters."""
-        if self._key:
-            escaped = self._key.replace("\\", "\\\\").replace('"', '\\"')
-            for spelling in (self._key, escaped, escaped.replace("/", "\\/"), quote(self._key, safe="")):
+        """A server's text without the keys, which it may echo, and without a terminal's control characters."""
+        for key in self._secrets:
+            escaped = key.replace("\\", "\\\\").replace('"', '\\"')
+            for spelling in (key, escaped, escaped.replace("/", "\\/"), quote(key, safe="")):
                 message = message.replace(spelling, "[key]")
         return "".join(c if c.isprintable() else " " for c in message[:_LONGEST_ERROR])
 

@@ -31,7 +31,7 @@ def test_each_dialect_gets_the_same_prompts_and_lengths(harness, sim):
     assert (harness.folder / "results/results.html").exists()
 
 
-def test_engines_that_cannot_be_held_to_the_length_are_invalid_and_the_others_stand(harness, sim):
+def test_an_engine_that_disobeys_the_length_is_invalid_and_one_that_declines_it_is_not_ranked(harness, sim):
     urls = {
         "honest": sim(),
         "disobeys": sim("--quirk disobeys-ignore-eos"),
@@ -40,8 +40,9 @@ def test_engines_that_cannot_be_held_to_the_length_are_invalid_and_the_others_st
     harness.run(SHORT, *(f"--url={name}={url}" for name, url in urls.items()), status=1)
     cells = {cell["label"]: cell for cell in harness.cells}
     assert cells["honest"]["valid"]
-    assert "wrong_output_length" in harness.codes(cells["disobeys"]) & harness.codes(cells["rejects"])
-    assert "ignore_eos_rejected" in harness.codes(cells["rejects"], "warnings")
+    assert "wrong_output_length" in harness.codes(cells["disobeys"])
+    assert cells["rejects"]["valid"] and cells["rejects"]["tokens"]["output"] == 4 * 3
+    assert {"ignore_eos_rejected", "unequal_work"} <= harness.codes(cells["rejects"], "warnings")
 
 
 def test_ignore_eos_that_breaks_a_model_is_named_and_can_be_turned_off(harness, sim):
@@ -74,7 +75,7 @@ def test_data_that_cannot_work_gets_no_load_even_from_a_command(harness):
 def test_the_load_waits_until_a_healthy_server_really_generates(harness):
     harness.run(SHORT, "--command", harness.sim_command("--unready-s 1.5"))
     [cell] = harness.cells
-    assert cell["requests"] == {"sent": 4, "succeeded": 4, "failed": 0, "unfinished": 0}
+    assert cell["requests"] == {"sent": 4, "succeeded": 4, "failed": 0, "throttled": 0, "unfinished": 0}
     assert cell["repeats"][0]["server"]["cold_start_s"] >= 1.5
 
 

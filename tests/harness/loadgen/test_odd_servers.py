@@ -8,7 +8,6 @@ import pytest
 import requests
 
 from engines.http import bounded
-from engines.launchers.url import api_bases
 from engines.spec import Dialect, EngineError
 from harness.job.probe import find_route
 from harness.loadgen.parent.outage import OutageWatch
@@ -52,11 +51,6 @@ def test_the_probe_names_the_urls_and_the_cause(probe):
         probe(lambda path, body: TOKEN * 200 if path == "/v1/completions" else 404)
 
 
-def test_a_url_that_names_v1_or_a_route_settles_the_base():
-    tails = ("/v1/", "/v1beta/openai", "/v1beta/openai/chat/completions")
-    assert [api_bases(f"http://host{tail}") for tail in tails] == [("/v1",), ("/v1", ""), ("",)]
-
-
 @pytest.mark.parametrize(("piece", "pause", "seconds", "cause"), [(1 << 20, 0, 60, "32 MiB"), (1, 0.01, 0.1, "0.1 s")])
 def test_an_endless_page_is_given_up(raw_server, piece, pause, seconds, cause):
     def handle(connection, _):
@@ -80,7 +74,9 @@ def test_a_load_in_which_everything_fails_is_ended(sim, send):
 
 def test_refusals_beside_a_request_that_is_being_served_are_no_outage():
     def failed(rows):
-        return [SimpleNamespace(row=row, due=row, ended=row, error="http_429: full") for row in rows]
+        return [
+            SimpleNamespace(retry_after_s=None, row=row, due=row, ended=row, error="http_429: full") for row in rows
+        ]
 
     watch = OutageWatch()
     watch.note(SimpleNamespace(sent=[(row, row, row) for row in range(9)], results=failed(range(1, 9))))

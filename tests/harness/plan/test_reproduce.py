@@ -64,9 +64,7 @@ def trials(plan):
     """Each planned cell as a trial, with all that decides its hardware and requests."""
     for job in plan.jobs:
         for data, _, step in job.tasks():
-            workload = workload_of(
-                data, hub.find_tokenizer(job.tokenizer, job.engine.model), job.context, job.suite.api
-            )
+            workload = workload_of(data, hub.find_tokenizer(job.tokenizer, job.engine.model), job.context, job.data_api)
             load = to_load(step, workload)
             cell = cell_of(job, job.engine.model, workload, step, load, None)
             facts = {"server": Server(start_id="", on="", hardware=""), "client": Client(clock="kernel", workers=1)}

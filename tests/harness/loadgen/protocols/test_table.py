@@ -50,7 +50,6 @@ def test_a_protocol_with_its_own_route_key_header_and_unstreamed_reply(raw_serve
         route="/count",
         headers=lambda key: {"X-Key": key},
         body=lambda request: {"input": request.prompt},
-        usage_fields={},
         reader=DocumentReader,
     )
     monkeypatch.setitem(PROTOCOLS, "count", protocol)

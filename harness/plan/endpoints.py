@@ -1,0 +1,60 @@
+"""Settles how each server is spoken to: its API, and the headers of its requests."""
+
+from urllib.parse import parse_qs
+
+from msgspec import structs
+
+from engines.headers import overlaid
+from engines.launchers.url import url_parts
+from engines.spec import Engine, EngineError
+from harness.errors import InputError
+from harness.loadgen.protocols import DEFAULT_APIS, PROTOCOLS, protocol_for
+from harness.suite.spec import Suite
+from harness.suite.validate import nearest
+
+_MODELS_ROUTE = "/models"
+_OF_THE_WORKLOAD = {"model", "prompt", "messages", "input", "query", "documents", "stream"}
+_OF_THE_WORKLOAD |= {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+
+
+def with_api(engine: Engine, suite: Suite) -> Engine:
+    """A server's own setting comes first, then --api, then the route that its URL names."""
+    try:
+        parts = url_parts(engine.url) if engine.url else None
+    except EngineError:
+        return engine  # its launcher says what is wrong
+    routes = {each.route: each.name for each in PROTOCOLS.values()}
+    named = (route for route in (*routes, _MODELS_ROUTE) if parts and parts.path.rstrip("/").endswith(route))
+    route = max(named, key=len, default="")
+    api = engine.settings.get("api") or suite.api or (None if routes.get(route) in DEFAULT_APIS else routes.get(route))
+    if api is not None and str(api) not in PROTOCOLS:
+        raise InputError(
+            f"The api of {engine.label} cannot be {api!r}.{nearest(str(api), PROTOCOLS)} Use: {', '.join(PROTOCOLS)}."
+        )
+    _check_body(engine, suite)
+    key = f"${{{engine.api_key_env}}}" if engine.api_key_env else ""
+    headers = overlaid(
+        {} if engine.url else protocol_for(None, "text").headers(key),  # engines guard all their routes in this way
+        {"api-key": key} if key and parts and "api-version" in parse_qs(parts.query) else {},  # Azure's dated API
+        protocol_for(api, "text").headers(key),
+        engine.settings.get("headers", {}),
+    )
+    return structs.replace(engine, api=api, route=route, headers=headers)
+
+
+def data_api(engines: list[Engine]) -> str | None:
+    """If one server takes only chat, a user's plain prompts go as chat to all, so that they do the same work."""
+    apis = [engine.api for engine in engines]
+    if "completions" in apis:
+        return None
+    return next(filter(None, apis), None)
+
+
+def _check_body(engine: Engine, suite: Suite) -> None:
+    for key in engine.settings.get("body", {}):
+        if key in _OF_THE_WORKLOAD:
+            raise InputError(f"The body of {engine.label} cannot set {key}, which --model and --data decide.")
+        if key in suite.sampling:
+            raise InputError(
+                f"The body of {engine.label} sets {key}, and --sampling does so for all. Drop one of them."
+            )

@@ -1,0 +1,95 @@
+"""Whole runs against the simulated engine: APIs, keys, rate limits and budgets."""
+
+import json
+import zlib
+from itertools import pairwise
+
+import pytest
+
+from engines.spec import Engine
+from harness.job.budget import Budget
+from workloads.request import Request
+
+SHORT = "--data in_out_48_8 --requests 4 --warmup 0"
+
+
+def logged(harness, name):
+    return [json.loads(line) for line in (harness.folder / name).read_text().splitlines()]
+
+
+def test_each_server_gets_its_own_api_key_headers_and_body(harness, sim):
+    keys = {"A": "first-secret", "B": "second-secret", "T": "third-secret"}
+    a = sim("--log a.log --api-key-env A --adapter x --adapter y", keys)
+    b = sim("--log b.log --api-key-env B --adapter x --adapter y --eos-after 3", keys)
+    output = harness.run(
+        f"--url a={a}/v1/responses?code=fourth-secret --url b={b} --set b.api=messages --set a.api_key_env=A "
+        "--set b.api_key_env=B --set a.headers=X-Team=${T} --set b.body=top_k=5 --sampling temperature=0.7 "
+        "--data in_out_48_8:models=x,y --requests 4 --warmup 1",
+        env=keys,
+    )
+    for name, path, header, key in (
+        ("a.log", "/v1/responses", "authorization", b"Bearer first-secret"),
+        ("b.log", "/v1/messages", "x-api-key", b"second-secret"),
+    ):
+        lines = logged(harness, name)
+        assert [line["body"]["model"] for line in lines[-4:]] == list("xyxy")
+        for line in lines:
+            assert (line["path"], line["header_crcs"][header], line["body"]["temperature"]) == (
+                path,
+                zlib.crc32(key),
+                0.7,
+            )
+            assert ("x-team" in line["header_crcs"]) == ("top_k" not in line["body"]) == (name == "a.log")
+    first, second = harness.cells
+    assert first["valid"] and second["valid"] and first["sampling"] == {"temperature": 0.7}
+    assert [(cell["tokens"]["input"], cell["tokens"]["output"]) for cell in harness.cells] == [(192, 32), (192, 12)]
+    assert {"ignore_eos_rejected", "unequal_work"} <= harness.codes(second, "warnings")
+    assert all(each["score"] is None and "sample" in each["note"] for each in harness.results["agreement"])
+    assert "--sampling" in first["reproduce"] and "models=x,y" in first["reproduce"]
+    files = [path for path in (harness.folder / "results").rglob("*") if path.is_file()]
+    assert "-secret" not in output and not [path for path in files if b"-secret" in path.read_bytes()]
+
+
+def test_a_closed_loop_waits_as_told_and_sends_nothing_again(harness, sim):
+    url = sim("--log log --fault http-429 --fault-share 0.5 --retry-after 0.3 --fault-after 1")
+    harness.run(f"--url {url} {SHORT} --sampling temperature=1", status=1)
+    [cell] = harness.cells
+    assert cell["requests"] == {"sent": 4, "succeeded": 2, "failed": 2, "throttled": 2, "unfinished": 0}
+    assert "rate_limited" in harness.codes(cell)
+    lines = [line for line in logged(harness, "log") if line["body"]["max_tokens"] == 8]
+    assert len({str(line["body"]["prompt"]) for line in lines}) == len(lines) == 4
+    assert max(after["arrived"] - before["arrived"] for before, after in pairwise(lines)) >= 0.3
+
+
+def test_a_budget_holds_with_probes_and_across_a_resume(harness, sim):
+    def spent():
+        sizes = ((body["prompt"], body["max_tokens"]) for body in harness.bodies("log"))
+        return sum(len(prompt if isinstance(prompt, list) else prompt.split()) + asked for prompt, asked in sizes)
+
+    flags = (
+        f"--url {sim('--log log --ttft-ms 1 --itl-ms 0')} --data in_out_48_8 --concurrency 2 --duration 20 --repeats 2"
+    )
+    assert "--token-budget" in harness.run(f"{flags} --token-budget 2000", status=1)
+    assert 1800 < spent() <= 2000 and "over_budget" in harness.codes(harness.cells[0])
+    harness.run(f"{flags} --token-budget 3000 --resume", status=1)
+    assert 2800 < spent() <= 3000
+
+
+def test_a_dry_run_counts_the_tokens(harness):
+    output = harness.run(
+        "--url a=localhost:1 --model m --data in_out_48_8 --requests 10 --warmup 2 --repeats 3 --dry-run"
+    )
+    assert "a: 2,016 tokens" in output
+
+
+@pytest.mark.parametrize("prompt", ["word " * 100, [{"role": "user", "content": [{"text": "word " * 100}]}]])
+def test_a_prompt_of_unknown_length_is_charged_generously_and_one_host_has_one_budget(tmp_path, prompt):
+    def budget(url):
+        return Budget(450, tmp_path, Engine(name="url", label=url, model="m", url=url))
+
+    session = [Request(prompt, None, 10)]
+    assert [budget(url).admit(session) for url in ("localhost:1", "localhost:1/v1", "localhost:2")] == [
+        True,
+        False,
+        True,
+    ]
