@@ -59,7 +59,7 @@ class Masker:
         return text if shown == words else shlex.join(shown)
 
     def invocation(self, line: str) -> str:
-        """The harness's own command line, in which --command, --set and --url may hold secrets."""
+        """The harness's own command line, in which --command, --build, --set and --url may hold secrets."""
         try:
             words = shlex.split(line)
         except ValueError:
@@ -67,6 +67,7 @@ class Masker:
         self.model = next((word for flag, word in pairwise(words) if flag == "--model"), "")
         options: dict[str, Callable[[str], str]] = {
             "--command": self.command,
+            "--build": self.command,
             "--set": self._assignment,
             "--url": redact_url,
         }

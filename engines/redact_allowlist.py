@@ -56,6 +56,7 @@ def is_harmless(name: str, value: str) -> bool:
         return True
     if is_credential(name):
         return False
+    value = value.replace("{checkout}/", "/")  # it stands for a folder
     if value.lower() in WORDS or any(shape.fullmatch(value) for shape in (_FEW_DIGITS, _PLACEHOLDER, _OWN_PORT, _FILE)):
         return True
     words = words_of(_SHORT_FLAGS.get(name, name)) or [""]

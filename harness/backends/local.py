@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 class LocalBackend(Backend):
     is_this_machine = True
+    shares_our_files = True
 
     def __init__(self, suite: Suite, dry_run: bool) -> None:
         """A dry run takes --gpus on trust, so that a GPU run can be planned anywhere."""
@@ -109,6 +110,7 @@ class DockerBackend(LocalBackend):
     """The jobs run on this machine, and their engines in containers."""
 
     launcher = "docker"
+    shares_our_files = False
 
     def availability(self, engine: Engine, assume_installed: bool) -> Availability:
         return image_availability(engine) if self.dry_run else launcher_for(engine).availability()

@@ -16,6 +16,7 @@ class Backend(ABC):
     """Made for one suite. It raises at once if the suite's hardware cannot be had. A dry run contacts nothing."""
 
     is_this_machine: ClassVar[bool]
+    shares_our_files: ClassVar[bool] = False  # its engines can read this machine's folders, under the same paths
     launcher: ClassVar[Literal["local", "docker"]] = "local"  # how engines are started there
     gpus: list[int]  # those that engines may use, as they are numbered there
 

@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 
 from engines import PROJECT_VERSION
 from engines.redact import redact
-from harness.cli import calibrate, compare, engines, eval, export, history, report, run, runs, serve, tune
+from harness.cli import bisect, calibrate, compare, engines, eval, export, history, report, run, runs, serve, tune
 from harness.cli.output import BAD_INPUT, INTERRUPTED, INVALID
 from harness.errors import StoppedError, bad_input_errors
 from harness.terminal import Warnings, say, visible
@@ -37,7 +37,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,
 )
-for module in (run, tune, eval, serve, runs, report, compare, history, export, calibrate):
+for module in (run, tune, eval, serve, runs, report, compare, history, bisect, export, calibrate):
     app.command(module.__name__.rpartition(".")[2])(module.main)
 app.add_typer(engines.app, name="engines")
 

@@ -150,6 +150,7 @@ def start_server(
             machine=this_machine(),
             command=running.command,
             version=version,
+            source=job.source,
             plugin=plugin_of(engine),
             cold_start_s=round(cold_start_s, 2) if launcher.managed else None,
             kv_cache_tokens=facts.kv_cache_tokens,

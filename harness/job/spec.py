@@ -18,7 +18,7 @@ from harness.suite.loads import Step
 from harness.suite.spec import Suite
 from harness.terminal import say
 from reports.results import CellResult
-from reports.store.records import Run
+from reports.store.records import Run, Source
 from workloads.catalog import open_workload
 from workloads.definition import Definition, with_local_files
 from workloads.request import Load, Selection
@@ -46,6 +46,7 @@ class Job(Struct, frozen=True, kw_only=True):
     empty_cache: Literal["never", "first trial", "every trial"] = "never"  # when every engine is known to have one
     sharers: int | None = None  # earlier engines of the run at this one's host and port; None in a run without URLs
     to_beat: dict[str, Pace] = {}  # by `load_key`: the loads under which it ends as soon as it has plainly lost
+    source: Source | None = None
     attempt: int = 1
     expected_version: str | None = None  # of the engine in the trials that a resumed run already has
 

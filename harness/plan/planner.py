@@ -21,6 +21,7 @@ from harness.plan.demand import with_demand
 from harness.plan.models import ModelInfo, data_of, inspect_models
 from harness.plan.run_record import new_run, recorded_suite
 from harness.plan.servers import query_running
+from harness.plan.source import with_sources
 from harness.suite.loads import Step, expand_steps, load_specs
 from harness.suite.spec import FLAGS, MAX_CELLS, MAX_TRIALS, Suite
 from reports.analysis.ranking.standings import unknown_baseline
@@ -57,7 +58,7 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
     candidates = candidates if dry_run else query_running(candidates)
     models = inspect_models(candidates, suite, dry_run)
     run = new_run(suite, command, skipped, recorded_suite(suite, candidates, steps, models))
-    jobs = make_jobs(suite, run, candidates, steps, models)
+    jobs = with_sources(make_jobs(suite, run, candidates, steps, models), backend)
 
     for candidate in candidates:
         for data_set in suite.data:

@@ -34,6 +34,7 @@ _NOT_AS_GIVEN = {
 }
 _NOT_AS_GIVEN |= {"budget", "space", "objective"}  # a tuning stores these with its study
 _NOT_AS_GIVEN |= {"baseline"}  # stored with the run, and no part of what is measured
+_NOT_AS_GIVEN |= {"repo", "good", "bad", "build", "metric", "threshold"}  # and a bisection these
 
 
 def new_run(suite: Suite, command: str, skipped: list[Skipped], asked: RecordedSuite) -> Run:

@@ -5,6 +5,7 @@ resuming is running that loop again. A step's failure is only its result.
 """
 
 import contextlib
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,19 +47,25 @@ class Study:
 
     def take(self, choice: Any, suite: Suite, adjust: Callable[[Job], Job] = lambda job: job) -> Path:
         """Runs `suite` as the next step, stored under `choice`, which must hold no secret. Returns its folder."""
-        last = max((int(folder.name) for folder in study_folder.step_folders(self.folder)), default=0)
-        folder = next(self._unfinished(), None) or study_folder.step_folder(self.folder, last + 1)
+        folder = self._next_folder()
         is_new = not (folder / "step.json").exists()
         try:
             plan = self._plan(suite, folder)
         except (UnavailableError, Refusal) as error:
             if not is_new:
                 raise
-            study_folder.write_step(folder, Step(choice=choice, refused=redact(str(error))))
-            return folder
+            return self.refuse(choice, str(error))
         if is_new:
             study_folder.write_step(folder, Step(choice=choice))
         self._run(replace(plan, jobs=[*map(adjust, plan.jobs)]), folder)
+        return folder
+
+    def refuse(self, choice: Any, reason: str) -> Path:
+        """Stores a step that cannot be run. Returns its folder."""
+        folder = self._next_folder()
+        if folder.exists():
+            shutil.rmtree(folder)  # it was cut short, and will now never have a result
+        study_folder.write_step(folder, Step(choice=choice, refused=redact(reason)))
         return folder
 
     def conclude(self, suite: Suite) -> None:
@@ -68,6 +75,10 @@ class Study:
         plan, first = self._plan(suite, self.folder), self.record.run
         run = structs.replace(plan.run, id=first.id, tag=first.tag, baseline=first.baseline, skipped=first.skipped)
         self._run(replace(plan, run=run, jobs=[structs.replace(job, run=run) for job in plan.jobs]), self.folder)
+
+    def _next_folder(self) -> Path:
+        last = max((int(folder.name) for folder in study_folder.step_folders(self.folder)), default=0)
+        return next(self._unfinished(), None) or study_folder.step_folder(self.folder, last + 1)
 
     def _unfinished(self) -> Iterator[Path]:
         return (folder for folder in study_folder.step_folders(self.folder) if not _is_finished(folder))

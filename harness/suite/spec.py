@@ -161,6 +161,13 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
     budget: Annotated[int, Meta(ge=1, le=MAX_BUDGET)] | None = None
     space: dict[str, Any] = {}
     objective: Name | None = None
+    # These six are for `harness bisect`.
+    repo: Name | None = None
+    good: Name | None = None
+    bad: Name | None = None
+    build: Name | None = None
+    metric: list[Name] = []
+    threshold: Annotated[float, Meta(ge=0, le=1000)] | None = None
     gpu_type: Annotated[str | None, _on_modal("TYPE", "Default: $GPU_TYPE, or a100.")] = None
     n_gpu: Annotated[int | str | None, _on_modal("1-8", "GPUs for each node. Default: $N_GPU, or 1.")] = None
     nnodes: Annotated[int | str | None, _on_modal("1-4", "Nodes. Default: $NNODES, or 1.")] = None

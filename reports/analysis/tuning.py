@@ -53,17 +53,25 @@ def read_start(folder: Path, objective: str, judge: Judge) -> Start:
     if step.refused:
         return Start(step.choice, Measurement("did_not_start", step.refused), folder)
     run = run_folder.read_run(folder)
-    trials = _judged(folder, run, judge)
-    if failures := run_folder.read_failures(folder):
-        last_words = failures[0].log_tail.strip().rpartition("\n")[2][-300:]
-        note = failures[0].message + (f" Its log ends: {last_words}" if last_words and not trials else "")
-        return Start(step.choice, Measurement("invalid" if trials else "did_not_start", note), folder)
-    if not trials or len(trials) < len(run_folder.finished_trials(folder) or ()):
-        return Start(step.choice, Measurement("invalid", "Some of its records are lost or damaged."), folder)
+    trials, fault = read_cells(folder, judge)
+    if fault:
+        return Start(step.choice, fault, folder)
     cells = [cell for _, cell in trials]
     trial = max((trial for trial, _ in trials), key=lambda trial: bool(trial.server.answers))
     asked = [cell for cell in cells if was_asked_for(cell, run)]
     return Start(step.choice, measure(cells, run, objective), folder, asked, structs.replace(trial, series={}))
+
+
+def read_cells(folder: Path, judge: Judge) -> tuple[list[tuple[Trial, CellResult]], Measurement | None]:
+    """The trials of a study's step, and its outcome if it did not run to its end."""
+    trials = _judged(folder, run_folder.read_run(folder), judge)
+    if failures := run_folder.read_failures(folder):
+        last_words = failures[0].log_tail.strip().rpartition("\n")[2][-300:]
+        note = failures[0].message + (f" Its log ends: {last_words}" if last_words and not trials else "")
+        return trials, Measurement("invalid" if trials else "did_not_start", note)
+    if not trials or len(trials) < len(run_folder.finished_trials(folder) or ()):
+        return trials, Measurement("invalid", "Some of its records are lost or damaged.")
+    return trials, None
 
 
 def _judged(folder: Path, run: Run, judge: Judge) -> list[tuple[Trial, CellResult]]:

@@ -25,6 +25,10 @@ def check_answers(sides: Sides) -> Iterator[Check]:
     return (Check(outcome, text.replace("{}", listed(own), 1)) for (outcome, text), own in names.items())
 
 
+def answers_differ(before: Sequence[CellResult], after: Sequence[CellResult]) -> bool:
+    return _answers(before, after).outcome == "failed"
+
+
 def _answers(before: Sequence[CellResult], after: Sequence[CellResult]) -> Check:
     """The text has {} in the place of the server's name."""
     dummy = [has_finding(cells[0], findings.DUMMY_WEIGHTS) for cells in (before, after)]

@@ -11,7 +11,15 @@ from reports.grouping import group_by
 from reports.metrics.intervals import repeat_values
 from reports.metrics.ratios import repeat_pairs
 from reports.regression import conditions
-from reports.regression.checks import check_answers, check_capacity, check_slo, check_streams, withheld_since
+from reports.regression.bisect_command import bisect_advice
+from reports.regression.checks import (
+    answers_differ,
+    check_answers,
+    check_capacity,
+    check_slo,
+    check_streams,
+    withheld_since,
+)
 from reports.regression.matching import Pair, Sides, with_label
 from reports.regression.outcome import DEFAULT_METRICS, Check, Comparison, check_gate, name_cells, vanished_cells
 from reports.regression.significance import Sample, decide
@@ -48,7 +56,7 @@ def compare(
     failed_jobs = [each for each in sides.new.failures if (each.label, each.model) not in failed_before]
     failed_again = [each for each in sides.new.failures if each not in failed_jobs]
     paired = "paired " if samples and all(len(each.pairs) > 1 for each in samples if each.base and each.new) else ""
-    return Comparison(
+    comparison = Comparison(
         threshold=threshold,
         basis=f"the variation between {paired}repeats",
         several_models=sides.several_models,
@@ -71,6 +79,11 @@ def compare(
         compared=list(conditions.facts(sides)),
         commands=conditions.commands(sides),
     )
+    lost = {cell.id for cell in (*(change.cell for change in comparison.regressions), *comparison.became_invalid)}
+    failed = [pair for pair in pairs if pair[1].id in lost]
+    failed += [(before[0], after[0]) for before, after in sides.servers() if answers_differ(before, after)]
+    comparison.bisect = bisect_advice(comparison, failed, new)
+    return comparison
 
 
 def _values(cell: CellResult, path: str) -> list[float]:

@@ -40,6 +40,7 @@ class Comparison:
     warnings: list[str] = field(default_factory=list)
     compared: list[Fact] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)  # that made the runs, the base's first
+    bisect: list[str] = field(default_factory=list)  # a sentence and a command, where both commits are known
 
     def checked(self, outcome: str) -> list[str]:
         return list(dict.fromkeys(check.text for check in self.checks if check.outcome == outcome))

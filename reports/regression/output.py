@@ -33,6 +33,7 @@ def markdown(comparison: Comparison) -> str:
         _bullets([*losses[:_MOST_BULLETS], *comparison.checked("passed")]),
         markdown_table(_HEADER, rows) if rows else "",
         _bullets(caveats[:_MOST_BULLETS]),
+        "{}\n\n    {}".format(*map(_short, comparison.bisect)) if comparison.bisect else "",
         f"### What was compared\n\n{_bullets(facts[:_MOST_BULLETS])}" if facts else "",
         "Measured with:" if comparison.commands else "",
         "\n".join(f"    {_short(command)}" for command in comparison.commands),  # nothing ends an indented block
@@ -58,6 +59,7 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     lines = [plain(text, "yellow") for text in _caveats(comparison)]
     lines += [plain(text) for text in comparison.checked("passed")]
     lines += [plain(text, "red") for text in _losses(comparison)]
+    lines += map(plain, comparison.bisect)
     lines += [plain(headline(comparison), "bold red" if comparison.failed else "bold"), plain(_summary(comparison))]
     for line in lines:
         console.print(line, soft_wrap=True)

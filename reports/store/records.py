@@ -134,6 +134,15 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     recurrent: bool | None = None  # some layers keep a state of fixed size for each request
 
 
+class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The git commit that an engine ran from."""
+
+    commit: str
+    repo: str | None = None  # the top of its working tree, on the machine that began the run
+    modified: bool = False  # tracked files there differed from the commit
+    command: str | None = None  # the user's own, with {checkout} in place of that folder
+
+
 class Server(Struct, frozen=True, kw_only=True):
     """One start of one engine."""
 
@@ -143,6 +152,7 @@ class Server(Struct, frozen=True, kw_only=True):
     machine: Machine = field(default_factory=Machine)  # where the load generator ran
     command: str | None = None
     version: str | None = None
+    source: Source | None = None
     plugin: str | None = None  # the name and version of the distribution that its adapter came from
     cold_start_s: float | None = None  # launch to first streamed generation
     form: str = "ids"  # how prompts were sent: ids, text or chat

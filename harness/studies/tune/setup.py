@@ -11,11 +11,11 @@ from engines import redact
 from harness.errors import InputError
 from harness.plan.planner import Plan, make_plan
 from harness.plan.secret_digest import digest_of
+from harness.studies.objective import check_objective
 from harness.studies.tune.space import Space, spaces_of
 from harness.suite.loads import load_specs
 from harness.suite.spec import Entry, Suite
-from harness.suite.validate import nearest
-from reports.analysis.objective import CAPACITY, OBJECTIVES
+from reports.analysis.objective import CAPACITY
 from reports.analysis.ranking.standings import unknown_baseline
 from reports.analysis.tuning import SUFFIX
 
@@ -105,16 +105,5 @@ def objective_of(suite: Suite) -> str:
         if CAPACITY in kinds:
             return CAPACITY
         return "goodput_per_s" if suite.slo else "e2e_ms.p50" if kinds <= FOR_LATENCY else "output_tokens_per_s"
-    if suite.objective not in OBJECTIVES:
-        raise InputError(
-            f"There is no objective {suite.objective!r}.{nearest(suite.objective, OBJECTIVES)} "
-            "Give a metric's path, such as output_tokens_per_s or ttft_ms.p99, or capacity."
-        )
-    lacking = {
-        CAPACITY: CAPACITY not in kinds and "--rate-type capacity",
-        **dict.fromkeys(("goodput_per_s", "slo_attainment"), not suite.slo and "--slo"),
-        "cost_per_million_output_tokens": not suite.price_per_hour and "--price-per-hour",
-    }
-    if flag := lacking.get(suite.objective):
-        raise InputError(f"The objective {suite.objective} needs {flag}. Add that, or choose another.")
+    check_objective(suite.objective, suite, "objective")
     return suite.objective

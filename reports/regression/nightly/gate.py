@@ -9,7 +9,8 @@ from reports.analysis.comparability import is_verified
 from reports.grouping import group_by
 from reports.metrics.intervals import repeat_values, variance
 from reports.metrics.resources import device_of
-from reports.regression.checks import check_streams, withheld_since
+from reports.regression.bisect_command import bisect_advice
+from reports.regression.checks import answers_differ, check_streams, withheld_since
 from reports.regression.nightly.baseline import Baseline, Point, baseline_of
 from reports.regression.nightly.nights import Night, Past
 from reports.regression.nightly.references import check_servers, check_slos, stopped_streaming
@@ -72,7 +73,25 @@ def judge_night(earlier: Sequence[Night], results: Results, threshold: float) ->
     )
     regressions = {(change.cell.id, change.path) for change in comparison.regressions}
     failed = {cell.id for cell in (*failed_servers, *failed_slos)} | {cell.id for _, cell in unstreamed}
+    red = failed | {cell.id for cell in comparison.became_invalid} | {cell_id for cell_id, _ in regressions}
+    sound = ((_last_sound(past, cell, comparison), cell) for past, cell in alike if cell.id in red)
+    comparison.bisect = bisect_advice(comparison, [(before, cell) for before, cell in sound if before], results)
     return Night(results, regressions, failed_checks=failed), comparison
+
+
+def _last_sound(past: Past, cell: CellResult, comparison: Comparison) -> CellResult | None:
+    """A loss may have begun nights before the gate was sure of it, so a night counts by its own figures."""
+    changes = [change for change in comparison.regressions if change.cell.id == cell.id]
+
+    def like_the_baseline(before: CellResult, change: Change) -> bool:
+        value = value_of(before, change.path)
+        return bool(value and _sign(change.path) * math.log(value / change.base) <= comparison.threshold / 2)
+
+    for _, before in reversed(past):
+        differs = changes or not cell.valid or answers_differ([before], [cell])
+        if differs and all(like_the_baseline(before, change) for change in changes):
+            return before
+    return None
 
 
 def _alike(past: Past, cell: CellResult) -> Past:

@@ -1,0 +1,1 @@
+"""`harness bisect`: finds the commit that made an engine slower, or broke it."""
