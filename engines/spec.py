@@ -45,6 +45,8 @@ class Engine(Struct, frozen=True, kw_only=True):
     model_type: str | None = None  # likewise
     model_quantization: str | None = None  # likewise: a method, or "none"
     model_is_recurrent: bool = False  # likewise
+    tool_format: str | None = None  # how the model writes tool calls; None if the data has no tools or schemas
+    reasoning_format: str | None = None  # likewise. Both are keys of the tables in adapters.parsers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -221,6 +221,26 @@ ANSWERS_VARY = Kind(
     tag="answers vary",
     grouped=True,
 )
+FEWER_VALID_REPLIES = Kind(
+    "fewer_valid_replies",
+    "warning",
+    "The engine's tool calls or JSON replies are valid far less often than another engine's",
+    "Check its tool parser, its chat template and that it enforces schemas.",
+    ranked="never",
+    tag="fewer valid replies",
+)
+INVALID_REPLIES = Kind(
+    "invalid_replies",
+    "warning",
+    "Some tool calls or JSON replies break their schemas. That may be the model's doing",
+    "Compare with another engine, and raise the output limit if replies were cut off.",
+)
+UNCHECKED_REPLIES = Kind(
+    "unchecked_replies",
+    "warning",
+    "Some replies could not be checked against their schemas, and are not counted",
+    "Give each row a valid schema that holds all that it refers to.",
+)
 UNEQUAL_WORK = Kind(
     "unequal_work",
     "warning",

@@ -19,6 +19,11 @@ class Distribution(Struct, frozen=True, kw_only=True):
     std: float | None = None
 
 
+class Validity(Struct, frozen=True, kw_only=True):
+    n: int  # the replies that were checked
+    valid: int
+
+
 @dataclass(frozen=True)
 class Metric:
     """How a field of `Metrics` is judged and titled."""
@@ -56,6 +61,11 @@ class Metrics(Struct, kw_only=True):
     peak_concurrency: Annotated[int | None, Metric("Peak concurrency", "requests")] = None
     slo_attainment: Annotated[Figure, Metric("In SLO", "%", "higher", abbreviation="within SLO", scale=100)] = None
     goodput_per_s: Annotated[Figure, Metric("Goodput", "requests/s", "higher", abbreviation="good req/s")] = None
+    tool_calls: Annotated[Validity | None, Metric("Replies with tool calls", "count")] = None
+    json_replies: Annotated[Validity | None, Metric("JSON replies", "count")] = None
+    valid_share: Annotated[Figure, Metric("Valid replies", "%", heading="Valid", abbreviation="valid", scale=100)] = (
+        None
+    )
     preemptions: Annotated[Figure, Metric("Preemptions", "count")] = None
     acceptance_rate: Annotated[Figure, Metric("Accepted", "% of drafted tokens", scale=100)] = None
     gpu_utilisation: Annotated[Figure, Metric("GPU busy", "%", scale=100)] = None
@@ -82,6 +92,7 @@ class Tokens(Struct, kw_only=True):
     cached: int | None = None
     planned_cached: int | None = None
     estimated: bool = False
+    free_length: bool = False  # some requests had tools or a schema, so their replies ended by themselves
     # The lengths of the first requests, which every engine got however far it came; 0 for one that failed.
     first_inputs: list[int] = []
     first_outputs: list[int] = []
@@ -304,6 +315,7 @@ class Results(Struct, kw_only=True):
 _HINTS = get_type_hints(Metrics, include_extras=True)
 METRICS: dict[str, Metric] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 LATENCIES = tuple(name for name, hint in _HINTS.items() if hint.__origin__ is Distribution and METRICS[name].better)
+VALIDITIES = {"tool_calls": "tool call", "json_replies": "JSON reply"}
 STATISTICS = ("mean", "p50", "p90", "p95", "p99")
 _PATHS = {
     path: declared.better

@@ -3,10 +3,11 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from workloads.errors import WorkloadError
-from workloads.request import Load, Selection
+from workloads.request import Load, Selection, Session
 from workloads.workload import Workload
 
 LONGEST_WARMUP_GAP_S = 1.0
@@ -28,6 +29,13 @@ def arrival_times(load: Load, workload: Workload, selection: Selection) -> Itera
     if load.rate_type == "throughput" and load.concurrency is None:
         return itertools.repeat(0.0)
     return None
+
+
+def at_replay_speed(source: Callable[[int], Session], load: Load) -> Callable[[int], Session]:
+    """A faster replay shortens the pauses within sessions too."""
+    if (speed := load.replay_speed or 1.0) == 1.0:
+        return source
+    return lambda index: tuple(replace(request, think_s=request.think_s / speed) for request in source(index))
 
 
 def _replay(workload: Workload, speed: float, warmup: int) -> Iterator[float]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from workloads.definition import Definition, FileData, Part
 from workloads.errors import WorkloadError
 from workloads.parse import NAMED_SHAPES
+from workloads.readers.agent_format import files_in
 from workloads.readers.textfile import first_bytes
 from workloads.workload import OpenOptions, Workload
 
@@ -67,7 +68,7 @@ def _open_mix(parts: tuple[Part, ...], weights: tuple[float, ...], options: Open
 
 def _check_file(file: FileData) -> None:
     try:
-        first_bytes(file.path)
+        first_bytes(files_in(file.path)[0])
     except WorkloadError as error:
         if file.path.suffix or not isinstance(error.__context__, FileNotFoundError):
             raise

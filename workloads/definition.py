@@ -54,6 +54,8 @@ class FileData(Struct, frozen=True, omit_defaults=True, tag="file"):
     start: float | None = None
     end: float | None = None
     block_size: int | None = None
+    # Agents
+    max_think: float | None = None
 
     @property
     def path(self) -> Path:

@@ -10,6 +10,7 @@ from workloads.workload import Workload, session_source
 
 DESCRIBED_SESSIONS = 1_000
 _HISTORY_BYTES = 64 << 20  # written out, a conversation grows with the square of its length, so only so much is
+_FREE_LENGTH = "a reply to tools or a schema ends by itself, so its output tokens are only a limit"
 _MARKED = (
     "a line of four words goes before each prompt, to keep it new to the prefix cache",
     "once the server may have seen a prompt, a line of four words goes before it, to keep it new to the prefix cache",
@@ -45,6 +46,7 @@ def describe(workload: Workload, selection: Selection, count: int, warmup: int =
     lines = [
         _summary(workload),
         *(f"  {note}" for note in workload.notes),
+        *([f"  {_FREE_LENGTH}"] if workload.has_schemas else []),
         *(f"  skipped {rows:,}: {reason}" for reason, rows in workload.skipped.items()),
         *(
             [f"  {_MARKED[selection.first_marked_pass]}"]
@@ -62,8 +64,12 @@ def describe(workload: Workload, selection: Selection, count: int, warmup: int =
 
 def _summary(workload: Workload) -> str:
     facts = [
-        *([f"{workload.rows:,} rows"] if workload.rows else []),
-        *([f"{workload.trace_requests:,} requests in {workload.trace_seconds:,.1f} s"] if workload.is_trace else []),
+        *([f"{workload.rows:,} rows"] if workload.rows and not workload.is_trace else []),
+        *(
+            [f"{workload.trace_requests:,} {workload.unit} in {workload.trace_seconds:,.1f} s"]
+            if workload.is_trace
+            else []
+        ),
         *([f"{workload.mean_turns:.1f} turns each"] if workload.mean_turns > 1 else []),
         f"mean {workload.mean_input:,.0f} tokens in and {workload.mean_output:,.0f} out",
         f"longest {workload.longest:,}",

@@ -190,7 +190,7 @@ def _file_option(key: str, value: Any) -> Any:
     match key:
         case "rows" | "output" | "max_output" | "block_size" | "turns":
             return _whole(key, value, 1, {"turns": MAX_TURNS, "rows": 10**9}.get(key, MAX_TOKENS))
-        case "start" | "end":
+        case "start" | "end" | "max_think":
             return _number(key, value, 0, 1e9)
         case "think":
             return _distribution(key, value, 0, 3600, whole=False)

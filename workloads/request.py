@@ -68,10 +68,17 @@ class Request:
     likely_tokens: int | None = None  # our estimate of the input, where `shared_tokens` is an estimate too
 
     @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def asks_for_json(self) -> bool:
+        return self.response_format is not None and self.response_format.get("type") != "text"
+
+    @property
     def has_schema(self) -> bool:
         """Its reply may be a tool call or must be JSON. Such a reply ends by itself, and is checked afterwards."""
-        is_json = self.response_format is not None and self.response_format.get("type") != "text"
-        return is_json or (bool(self.tools) and self.tool_choice != "none")
+        return self.offers_tools or self.asks_for_json
 
     def whole(self) -> "Request":
         """The same request with its history written out. A history of text begins the first of its messages."""

@@ -37,6 +37,8 @@ class Workload:
     mean_output: float
     mean_turns: float = 1.0  # requests in a session
     think_s: float = 0.0  # the pauses of a long session, together
+    width: int = 1  # about the most requests that one session has open at once
+    has_schemas: bool = False  # some requests offer tools or ask for JSON
     forms: tuple[PromptKind, ...] = ("ids", "text", "chat")  # how its prompts can be sent, best first
     rows: int | None = None  # a user's usable prompts; None where fresh prompts never run out
     seeded: bool = True  # the seed chooses prompts, which it does unless all of them are a user's

@@ -2,6 +2,7 @@
 
 from engines.adapters import axes
 from engines.adapters.flags import Table, choice, refuse, served_name, speculating, translate
+from engines.adapters.parsers import parser_flags
 from engines.settings import levelled, speculation
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
 
@@ -29,6 +30,7 @@ OTHER_MTP = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "intern_s2_preview"), "qwen
 def launch(engine: Engine, site: Site) -> Launch:
     values = levelled(engine)
     flags, effective = translate(values, FLAGS)
+    flags += parser_flags(engine, "lmdeploy")
     if "speculative" in values:
         asked = speculation(values["speculative"])
         if asked.method not in ALGORITHMS:

@@ -14,6 +14,7 @@ from engines.adapters.flags import (
     speculating,
     translate,
 )
+from engines.adapters.parsers import parser_flags
 from engines.settings import Speculation, cpu_cache_tokens, levelled, speculation
 from engines.spec import Adapter, Availability, Dialect, Engine, Installation, Launch, Setting, Site
 
@@ -52,6 +53,7 @@ def launch(engine: Engine, site: Site) -> Launch:
     if engine.device == "cpu":
         values.pop("memory_fraction", None)
     flags, effective = translate(values, FLAGS)
+    flags += parser_flags(engine, "sglang")
     effective |= {key: values[key] for key in ("max_context", "metrics") if key in values}
     if values.get("quantization") in ("awq", "gptq"):
         # Naming either forces its slow kernel. Left out, the method is read from the checkpoint and runs on Marlin.

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from engines.adapters.flags import Table, refuse, speculating, translate
+from engines.adapters.parsers import parser_flags
 from engines.settings import OPEN_ENDED_RUNNING, levelled, speculation
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
 
@@ -28,6 +29,7 @@ IN_FILE = (*CACHE_OPTIONS, "dtype", "chunked_prefill", "eager", "dummy_weights",
 def launch(engine: Engine, site: Site) -> Launch:
     values = levelled(engine, own_running=2048, own_batch_tokens=8192)
     flags, effective = translate(values, FLAGS)
+    flags += parser_flags(engine, "trtllm")
     effective |= {key: values[key] for key in IN_FILE if key in values}
     options = {
         "dtype": values["dtype"],

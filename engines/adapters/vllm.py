@@ -14,6 +14,7 @@ from engines.adapters.flags import (
     speculating,
     translate,
 )
+from engines.adapters.parsers import parser_flags
 from engines.settings import Speculation, cpu_cache_tokens, levelled, speculation
 from engines.spec import Adapter, Availability, Dialect, Engine, Installation, Launch, Setting, Site
 
@@ -102,6 +103,7 @@ def _speculative_config(asked: Speculation) -> str:
 def launch(engine: Engine, site: Site) -> Launch:
     options = engine_options(engine, site)
     own, effective = translate(engine.settings, own_flags(OWN))
+    own += parser_flags(engine, "vllm")
     # Older releases always open a rendezvous store. Only through `python` is a launcher sure to keep it on loopback.
     old = (site.python, "-m", "vllm.entrypoints.cli.main")
     command = (

@@ -1,6 +1,7 @@
 """xLLM. It runs one process for each device, on neighbouring ports, and the first serves the API."""
 
 from engines.adapters.flags import Table, refuse, served_name, speculating, translate
+from engines.adapters.parsers import parser_flags
 from engines.settings import levelled, speculation
 from engines.spec import Adapter, Dialect, Engine, Launch, Site
 
@@ -23,6 +24,7 @@ def launch(engine: Engine, site: Site) -> Launch:
     values = levelled(engine, own_batch_tokens=10240)
     values.setdefault("eager", False)
     flags, effective = translate(values, FLAGS)
+    flags += parser_flags(engine, "xllm")
     effective["tensor_parallel"] = values.get("tensor_parallel", 1)
     if "speculative" in values:
         asked = speculation(values["speculative"])

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from engines.launchers import launcher_for
 from engines.redact import redact
-from engines.server import details_since, read_metrics, server_facts
+from engines.server import details_since, read_metrics, server_dialect, server_facts
 from engines.spec import Engine
 from harness.host.machine import now, this_machine
 from harness.job.cpu_use import CpuUse
@@ -71,7 +71,8 @@ def run_trial(
         budget.begin()
     with monitor:
         limits = {metric: objective.limit_s for metric, objective in objectives.items()}
-        observed = generate(route.target, workload, route.form, selection, load, limits=limits, watch=watch)
+        target = structs.replace(route.target, forcing_fields=tuple(server_dialect(running).ignore_eos))
+        observed = generate(target, workload, route.form, selection, load, limits=limits, watch=watch)
     over_budget = budget and budget.settle(observed.records)
     clean = bool((observed.records.outcome == Outcome.SUCCEEDED).all()) and running.exited() is None
     clean |= bool(observed.errors) and all(error.startswith("http_429") for error in observed.errors)
@@ -99,6 +100,8 @@ def run_trial(
         asked_models=list(workload.models),
         series=monitor.series(observed.origin),
         processes=cpu.processes(observed.origin),
+        invalid_replies=observed.invalid_replies,
+        unchecked_replies=observed.unchecked_replies,
         skipped_rows=workload.skipped,
     )
     if alive:
@@ -112,7 +115,7 @@ def run_trial(
         trial.problems.append(findings.ALL_FAILED.finding(message))
     if "temperature" not in route.target.body | server.target.body:
         trial.warnings.append(findings.TEMPERATURE_REJECTED.finding("The server rejects the temperature."))
-    if job.suite.ignore_eos and not route.forces_length:
+    if job.suite.ignore_eos and not route.forces_length and not observed.records.free_length.all():
         trial.natural_lengths = True
     if server.listed and route.target.model not in server.listed:
         message = f"The server lists {', '.join(server.listed[:3])}, and not {route.target.model}."

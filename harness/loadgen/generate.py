@@ -14,7 +14,7 @@ from harness.loadgen.parent.supervisor import Supervisor
 from harness.loadgen.spec import LoadError, LoadResult, Progress, Reply, Target
 from harness.loadgen.transport.client import Exchange, HttpClient
 from harness.loadgen.transport.connection import Endpoint
-from workloads.arrivals import arrival_times
+from workloads.arrivals import arrival_times, at_replay_speed
 from workloads.request import Load, PromptForm, Request, Selection, Session
 from workloads.tokenizer.tokens import token_counter
 from workloads.workload import Workload, session_source
@@ -34,7 +34,7 @@ def generate(
     """Sends the workload. `watch` is called about four times a second, and ends the load by returning True."""
     return send_sessions(
         target,
-        session_source(workload, form, selection, load.warmup),
+        at_replay_speed(session_source(workload, form, selection, load.warmup), load),
         arrival_times(load, workload, selection),
         load,
         workers=workers or workers_needed(load, workload),

@@ -72,6 +72,8 @@ class LoadResult:
     records: Records
     errors: list[str]
     models: list[str]
+    invalid_replies: dict[str, int]  # by reason
+    unchecked_replies: dict[str, int]
     client: Client
     origin: float  # time.monotonic() at the records' zero
     window: tuple[float, float] | None

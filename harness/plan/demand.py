@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from engines.adapters.parsers import formats_of
 from engines.launchers import launcher_for
 from engines.settings import open_ended_running
 from engines.spec import Engine
@@ -13,6 +14,7 @@ from harness.plan.models import ModelInfo
 from harness.suite.loads import Step, to_load
 from harness.suite.spec import Suite
 from reports.store.records import ModelFacts
+from workloads.tokenizer.template import template_source
 
 OPEN_SECONDS = 10  # at a high rate, there is room for all the requests that arrive in this time
 MOST_OWN_DEFAULT = 4096  # no engine takes a larger batch unasked
@@ -34,10 +36,20 @@ def with_demand(engine: Engine, steps: Sequence[Step], model: ModelInfo, suite: 
         model_is_recurrent=bool(model.facts.recurrent),
     )
     peaks = (min(peak_of(step, open_ended_running(engine)), step.concurrency or fillable) for step in steps)
-    engine = structs.replace(engine, peak=int(max(peaks, default=0)))
+    width = max((workload.width for workload in model.workloads), default=1)
+    sessions = max(peaks, default=0)
+    engine = structs.replace(with_parsers(engine, model), peak=int(max(sessions, min(width * sessions, fillable))))
     if (launcher := launcher_for(engine)).known_engine:
         launcher.check()  # again, since an adapter may refuse a setting only for this model
     return engine
+
+
+def with_parsers(engine: Engine, model: ModelInfo) -> Engine:
+    if not (workload := next((each for each in model.workloads if each.has_schemas), None)):
+        return engine
+    template = template_source(workload.tokenizer) if workload.tokenizer else ""
+    tool_format, reasoning_format = formats_of(model.facts.model_type, template)
+    return structs.replace(engine, tool_format=tool_format, reasoning_format=reasoning_format)
 
 
 def peak_of(step: Step, open_ended: int) -> int:

@@ -16,6 +16,7 @@ from reports.analysis.quality import with_scores
 from reports.analysis.ranking.standings import standings
 from reports.analysis.reproduce import reproduce
 from reports.analysis.tuning import tunings
+from reports.analysis.validity import flag_invalid_replies
 from reports.bottlenecks.diagnosis import diagnose
 from reports.checks.claims import check_models
 from reports.checks.outcomes import count_errors
@@ -68,6 +69,7 @@ def analyse(folder: Path) -> Results:
     ordered = [cell for _, cell in sorted(cells, key=lambda pair: pair[0])]
     agreements = agreement(sorted(trials, key=lambda trial: trial.started_at))
     flag_odd_answers(ordered, agreements)
+    flag_invalid_replies(ordered)
     flag_unequal_work(ordered)
     tell_sizes_apart(ordered)
     missing = missing_trials(folder, run, ordered, failures)

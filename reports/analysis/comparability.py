@@ -17,7 +17,11 @@ from reports.store.records import Part
 
 WORK_TOLERANCE = 0.02
 ESTIMATED_WORK_TOLERANCE = 0.1
+FREE_LENGTH_TOLERANCE = 0.1  # of replies that end by themselves; a lead must then exceed the difference
 MOST_NAMED = 8
+_FREE_LENGTH_REMEDY = (
+    "Replies to tools or a schema end by themselves. Send more requests, and give all one chat template."
+)
 
 
 def is_verified(cell: CellResult) -> bool:
@@ -91,16 +95,22 @@ def _same_lengths(group: Sequence[CellResult]) -> bool:
 def equal_work(one: CellResult, other: CellResult) -> bool:
     """Whether the mean input and output lengths agree. Inputs may always differ by one token, for a BOS."""
     tolerance = ESTIMATED_WORK_TOLERANCE if one.tokens.estimated or other.tokens.estimated else WORK_TOLERANCE
-    for side, slack in (("input", 1), ("output", 0)):
-        means = [mean_length(one, side), mean_length(other, side)]
-        if _same_requests(one, other) and one.requests.succeeded != other.requests.succeeded:
-            # A faster engine gets further through the same requests, so only those that both served are compared.
-            firsts = (getattr(cell.tokens, f"first_{side}s") for cell in (one, other))
-            if pairs := [pair for pair in zip(*firsts, strict=False) if all(pair)]:
-                means = [sum(column) / len(pairs) for column in zip(*pairs, strict=True)]
-        if means[0] and means[1] and abs(means[0] - means[1]) > max(slack, tolerance * max(means[0], means[1])):
+    free = FREE_LENGTH_TOLERANCE if one.tokens.free_length and other.tokens.free_length else 0.0
+    for side, slack, share in (("input", 1, tolerance), ("output", 0, max(tolerance, free))):
+        ours, theirs = compared_lengths(one, other, side)
+        if ours and theirs and abs(ours - theirs) > max(slack, share * max(ours, theirs)):
             return False
     return True
+
+
+def compared_lengths(one: CellResult, other: CellResult, side: str) -> list[float | None]:
+    """The two mean lengths by which equal work is judged."""
+    if _same_requests(one, other) and one.requests.succeeded != other.requests.succeeded:
+        # A faster engine gets further through the same requests, so only those that both served are compared.
+        firsts = (getattr(cell.tokens, f"first_{side}s") for cell in (one, other))
+        if pairs := [pair for pair in zip(*firsts, strict=False) if all(pair)]:
+            return [sum(column) / len(pairs) for column in zip(*pairs, strict=True)]
+    return [mean_length(one, side), mean_length(other, side)]
 
 
 def _same_requests(one: CellResult, other: CellResult) -> bool:
@@ -134,6 +144,7 @@ def flag_unequal_work(cells: Iterable[CellResult]) -> None:
                 remedy = None if cell.ignore_eos else "Drop --no-ignore-eos to force equal lengths."
                 if any(has_finding(each, findings.IGNORE_EOS_REJECTED) for each in (cell, unlike[0])):
                     remedy = "Ask for replies so short that all reach the limit, or give --no-ignore-eos."
+                remedy = _FREE_LENGTH_REMEDY if cell.tokens.free_length else remedy
                 message = (
                     f"Not ranked against {listed([other.label for other in unlike], MOST_NAMED)}: its requests "
                     f"averaged {_mean_lengths(cell)}, against {_mean_lengths(unlike[0])}."

@@ -10,6 +10,7 @@ from reports.analysis.agreement import agreement, asked_trial, flag_odd_answers
 from reports.analysis.capacity import with_unranked_reasons
 from reports.analysis.comparability import flag_unequal_work
 from reports.analysis.quality import beside_speed
+from reports.analysis.validity import flag_invalid_replies
 from reports.grouping import group_by
 from reports.results import Agreement, Capacity, CellResult, Results
 from reports.store.cell_names import tell_sizes_apart
@@ -40,6 +41,7 @@ def merge(parts: Sequence[Results]) -> Results:
             cell.id += f"-{seen[cell.id]}"
     agreements = _across_runs(cells, [renamed(each, part.run.id) for part in parts for each in part.agreement])
     capacities = [renamed(each, part.run.id) for part in parts for each in part.capacity]
+    flag_invalid_replies(cells)
     flag_unequal_work(cells)
     tell_sizes_apart(cells)
     runs = {run.id: run for part in parts for run in (part.run, *part.merged_runs)}.values()

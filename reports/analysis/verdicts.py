@@ -11,6 +11,7 @@ from reports.checks.client import check_client
 from reports.checks.lengths import check_lengths
 from reports.checks.outcomes import check_consistency, check_outcomes
 from reports.checks.realism import check_realism
+from reports.checks.replies import check_replies
 from reports.checks.saturation import check_saturation
 from reports.findings import Tolerated, has_finding, kind_of
 from reports.metrics import slo
@@ -27,6 +28,7 @@ def examine(
         *check_outcomes(trial, records, run, requests),
         *check_consistency(trial, records, requests),
         *check_lengths(trial, records),
+        *check_replies(trial),
         *check_claims(trial, records),
         *check_cache_hits(trial, records),
         *check_saturation(trial, records),

@@ -9,11 +9,12 @@ from reports import findings
 from reports.findings import Tolerated
 from reports.metrics import formulas
 from reports.metrics.unseen_tokens import find_unseen
-from reports.store.records import UNKNOWN, Finding, Floats, Records, Trial
+from reports.store.records import UNKNOWN, Check, Finding, Floats, Records, Trial
 
 COUNT_TOLERANCE = 1.15
 MOST_DISPUTED_SHARE = 0.02  # of the trial's output tokens
 USUAL_BUNDLE = 6  # the most tokens that an event is believed to hold on average, where nothing else tells
+CALL_MARKUP_TOKENS = 32  # around a tool call, which a parser takes out
 _BUNDLING = re.compile(r"specul|draft|stream.interval|tokens.per.event", re.IGNORECASE)
 
 
@@ -40,6 +41,8 @@ def _check_usage(trial: Trial, records: Records) -> Iterator[Finding | Tolerated
     least = np.maximum(records.text_words, np.where(tokenized, np.minimum(events, records.text_tokens), events))
     most = np.maximum(events, np.where(tokenized, records.text_tokens, records.text_bytes))
     most = np.where(has_text, most, np.inf if _may_bundle(trial) else USUAL_BUNDLE * events).astype(np.float64)
+    has_call = np.isin(records.tool_call, (Check.VALID, Check.INVALID)) | records.opens_with_call
+    most[has_call] = np.maximum(most, records.text_bytes)[has_call] + CALL_MARKUP_TOKENS
     if len(doubted := np.flatnonzero(rows & (claimed > _with_slack(most)))):
         most[doubted] *= 1 + _silent_steps(records, doubted.tolist()) / np.maximum(events[doubted], 1)
     too_many = rows & (claimed > _with_slack(most))
@@ -97,7 +100,12 @@ def _check_arrival(trial: Trial, records: Records) -> Iterator[Finding]:
     effect = "TPOT counts only tokens that were seen arriving."
     if names:
         effect = f"These figures are null, and meet no SLO: {', '.join(names)}."
-    if unseen.buffered.any():
+    if unseen.held_calls.any():
+        yield findings.BUFFERED_STREAM.finding(
+            f"{unseen.held_calls.sum()} of {replies} replies were tool calls, whose start a parser held back. {effect}",
+            "Judge tool calls by their end-to-end time.",
+        )
+    if (unseen.buffered & ~unseen.held_calls).any():
         yield findings.BUFFERED_STREAM.finding(
             f"{unseen.buffered.sum()} of {replies} replies came at once or in large bursts, not as they were "
             f"generated. {effect}"

@@ -9,6 +9,7 @@ from msgspec import structs
 from reports.analysis.comparability import unranked_reason
 from reports.results import (
     METRIC_PATHS,
+    VALIDITIES,
     Bottleneck,
     CellResult,
     Distribution,
@@ -17,6 +18,7 @@ from reports.results import (
     Results,
     Speed,
     TimeSplit,
+    Validity,
 )
 from reports.store.records import Cell, Run
 
@@ -119,6 +121,8 @@ def _figures(metrics: Metrics) -> Row:
     for name, value in structs.asdict(metrics).items():
         if isinstance(value, Distribution):
             row |= {f"{name}.{statistic}": figure for statistic, figure in structs.asdict(value).items()}
+        elif name in VALIDITIES:
+            row |= {f"{name}.{count}": getattr(value, count, None) for count in Validity.__struct_fields__}
         else:
             row[name] = value
     return row

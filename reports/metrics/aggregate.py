@@ -10,8 +10,8 @@ from reports.metrics import formulas, resources, sessions, slo
 from reports.metrics.bounds import bound_shares
 from reports.metrics.steady_state import steady_span, whole_sessions
 from reports.metrics.unseen_tokens import find_unseen
-from reports.results import Metrics, Requests, Tokens
-from reports.store.records import UNKNOWN, Floats, Ints, Outcome, Records, Run, Trial
+from reports.results import Metrics, Requests, Tokens, Validity
+from reports.store.records import UNKNOWN, Check, Floats, Ints, Outcome, Records, Run, Trial
 
 N = TypeVar("N", int, float)
 
@@ -26,6 +26,7 @@ class TrialSummary:
     slo_samples: dict[str, Floats]  # by the SLO's metric
     withheld: set[str]  # the fields of Metrics that are null because tokens were not seen arriving
     ratios: dict[str, tuple[float, float]]  # by field of Metrics: numerator and denominator
+    verdicts: dict[str, Ints]  # by field of Metrics: 1 for each valid reply, and 0 for each invalid one
     peak_concurrency: int | None
     preemptions: float | None
     gpu_memory_bytes: float | None
@@ -81,6 +82,11 @@ def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective
     if drafted and accepted is not None:
         ratios["acceptance_rate"] = (accepted, drafted)
 
+    columns = {"tool_calls": records.tool_call, "json_replies": records.json_reply}
+    checks = {name: column[measured & (column != UNKNOWN)] for name, column in columns.items()}
+    verdicts = {name: each[each != Check.NOT_COUNTED] for name, each in checks.items() if len(each)}
+    ratios["valid_share"] = (sum(each.sum() for each in verdicts.values()), sum(map(len, verdicts.values())))
+
     return TrialSummary(
         requests=Requests(
             sent=len(outcomes),
@@ -94,6 +100,7 @@ def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective
         slo_samples=waits,
         withheld=withheld,
         ratios=ratios,
+        verdicts=verdicts,
         peak_concurrency=formulas.peak_concurrency(records),
         preemptions=resources.increase(trial.series.get("preemptions"), span),
         gpu_memory_bytes=max(resources.within(trial.series.get("gpu_memory_bytes"), span), default=None),
@@ -112,6 +119,9 @@ def pool_metrics(summaries: Sequence[TrialSummary], run: Run) -> Metrics:
     for name in {name for each in summaries for name in each.ratios} - withheld:
         above, below = map(sum, zip(*(each.ratios[name] for each in summaries if name in each.ratios), strict=True))
         setattr(pooled, name, float(above / below) if below > 0 else None)
+    for name in {name for each in summaries for name in each.verdicts}:
+        verdicts = np.concatenate([each.verdicts[name] for each in summaries if name in each.verdicts])
+        setattr(pooled, name, Validity(n=len(verdicts), valid=int(verdicts.sum())))
     if run.price_per_hour and pooled.output_tokens_per_s:
         pooled.cost_per_million_output_tokens = run.price_per_hour / 3600 / pooled.output_tokens_per_s * 1e6
     return pooled
@@ -128,6 +138,7 @@ def pool_tokens(summaries: Sequence[TrialSummary]) -> Tokens:
         return Tokens()
     pooled = Tokens(
         estimated=any(each.estimated for each in tokens),
+        free_length=any(each.free_length for each in tokens),
         first_inputs=summaries[0].tokens.first_inputs,
         first_outputs=summaries[0].tokens.first_outputs,
     )
@@ -167,6 +178,7 @@ def _tokens(trial: Trial, records: Records) -> Tokens:
         cached=cached,
         planned_cached=total(formulas.planned_hits(records)),
         estimated=bool(records.estimated[counted].any()),
+        free_length=bool(records.free_length[counted].any()),
         first_inputs=first(records.input_tokens),
         first_outputs=first(records.output_tokens),
     )

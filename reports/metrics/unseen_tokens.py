@@ -21,6 +21,7 @@ class Unseen:
     """Flags for each row. Only counted rows have any."""
 
     buffered: Flags
+    held_calls: Flags  # tool calls of which an unknown number of tokens came before the first event
     hidden: Flags
     spoiled: dict[str, Flags]  # by the keys of FIELDS
     withheld: tuple[str, ...]  # those that are null for the whole trial
@@ -57,9 +58,10 @@ def find_unseen(records: Records, client: Client) -> Unseen:
     held_later = streamed & (events_per_flush > LARGEST_BUNDLE + 1) & (seconds / flushes > late_s)
 
     buffered = at_once | held_first | held_later | one_gap
+    held_calls = counted & records.opens_with_call & (tokens > records.event_count + SHORT_REPLY)
     spoiled = {
         "ttft": hidden | held_first | (at_once & (tokens > SHORT_REPLY)),
-        "tpot": at_once | one_gap | (hidden & np.isnan(tpot)),
+        "tpot": at_once | one_gap | held_calls | (hidden & np.isnan(tpot)),
         "itl": buffered,
     }
     # Hidden reasoning can lengthen a TTFT without bound, so a few such replies would make up the whole tail.
@@ -68,7 +70,7 @@ def find_unseen(records: Records, client: Client) -> Unseen:
         for metric, rows in spoiled.items()
         if rows.sum() > MOST_SPOILED_SHARE * counted.sum() or (metric == "ttft" and hidden.sum() > counted.sum() / 100)
     )
-    return Unseen(buffered=buffered, hidden=hidden, spoiled=spoiled, withheld=withheld)
+    return Unseen(buffered=buffered, held_calls=held_calls, hidden=hidden, spoiled=spoiled, withheld=withheld)
 
 
 def _later_flushes(records: Records) -> Ints:

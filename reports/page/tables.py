@@ -13,7 +13,7 @@ from reports.text.formatting import number
 FIGURES = columns(
     *("requests_per_s", "output_tokens_per_s"),
     *("ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50", "tpot_ms.p99", "e2e_ms.p50"),
-    *("slo_attainment", "goodput_per_s"),
+    *("slo_attainment", "goodput_per_s", "valid_share"),
 )
 EFFICIENCY = columns(
     *("cost_per_million_output_tokens", "joules_per_output_token", "bandwidth_share", "compute_share"),

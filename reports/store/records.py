@@ -28,6 +28,14 @@ class Outcome(IntEnum):
     UNFINISHED = 2
 
 
+class Check(IntEnum):
+    """What became of a reply that had a schema to meet."""
+
+    INVALID = 0
+    VALID = 1
+    NOT_COUNTED = 2  # there was nothing to check, or it could not be checked
+
+
 def later_column(unknown: float) -> Any:
     """Declares a column that older runs lack. Their rows get `unknown`, whose type is the column's."""
     return dataclasses.field(default=None, metadata={"unknown": unknown})
@@ -64,11 +72,20 @@ class Records:
     text_words: Ints = later_column(unknown=UNKNOWN)
     text_tokens: Ints = later_column(unknown=UNKNOWN)  # a generous count, made only where the events leave a doubt
     first_tokens: Ints = later_column(unknown=UNKNOWN)  # in the first event
+    tool_call: Ints = later_column(unknown=UNKNOWN)  # a Check; UNKNOWN if the request offered no tools
+    json_reply: Ints = later_column(unknown=UNKNOWN)  # likewise, if it asked for no JSON
+    opens_with_call: Flags = later_column(unknown=False)  # no reasoning or answer came with its tool calls
 
     def __post_init__(self) -> None:
         for column in dataclasses.fields(self):
             if getattr(self, column.name) is None:
                 object.__setattr__(self, column.name, np.full(len(self.due), column.metadata["unknown"]))
+
+    @property
+    def free_length(self) -> Flags:
+        """The rows with tools or a schema, for which `asked_output` was only a limit."""
+        rows: Flags = (self.tool_call != UNKNOWN) | (self.json_reply != UNKNOWN)
+        return rows
 
     # Nearly every formula starts from these three, so they are worked out once.
     @cached_property
@@ -272,6 +289,8 @@ class Trial(Struct, kw_only=True):
     processes: list[ProcessSamples] = []  # the busiest first; empty behind a URL and in older runs
     members: list[MemberSamples] = []  # empty for a single server
     skipped_rows: dict[str, int] = {}  # rows of the data that were not used, by reason
+    invalid_replies: dict[str, int] = {}  # the measured ones that broke their tools or schemas, by reason
+    unchecked_replies: dict[str, int] = {}  # likewise, those that could not be checked
     problems: list[Finding] = []  # seen by the harness and not in the records, such as engine_died
     warnings: list[Finding] = []
 

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from engines import catalog
+from engines.adapters.parsers import formats_of
 from engines.launchers import launcher_for
 from engines.launchers.docker.container import Mount, plan_container
 from engines.spec import EngineError, Site
@@ -253,3 +254,35 @@ def test_a_drafts_folder_is_mounted_in_docker(engine, name, tmp_path, monkeypatc
     container = plan_container(asked, catalog.adapter_for(asked), "image", 9000)
     assert Mount(str(draft), str(draft)) in container.mounts
     assert str(draft) in " ".join([*container.command, *container.deployment.files.values()])
+
+
+@pytest.mark.parametrize(
+    ("template", "formats"),
+    [
+        ("{{ messages }}", ("hermes", None)),
+        ("<think> <tool_call> {% if add_generation_prompt %}assistant", ("hermes", None)),
+        ("<tool_call> {% if add_generation_prompt %}{% if enable_thinking is false %}<think>", ("hermes", "qwen3")),
+        ("<tool_call> {% if add_generation_prompt %}<think>", ("hermes", "always")),
+        ("<tool_call>\n<function=f>\n<parameter=p>", ("qwen3-coder", None)),
+        ("<|start_header_id|>ipython", ("llama-3", None)),
+    ],
+)
+def test_a_models_parsers_follow_from_its_chat_template(template, formats):
+    assert formats_of("qwen3_moe", template) == formats
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("vllm", "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"),
+        ("sglang", "--tool-call-parser qwen25 --reasoning-parser qwen3"),
+        ("lmdeploy", "--tool-call-parser qwen --reasoning-parser default"),
+        ("trtllm", "--tool_parser qwen3 --reasoning_parser qwen3"),
+        ("xllm", "--tool_call_parser qwen25 --reasoning_parser qwen3"),
+    ],
+)
+def test_parsers_are_started_only_for_data_with_tools_and_yield_to_the_users(plan, name, flags):
+    formats = {"tool_format": "hermes", "reasoning_format": "qwen3"}
+    assert "parser" not in line(plan(name)) and flags in line(plan(name, **formats))
+    own = flags.split()[-2]
+    assert f"{own} qwen3" not in line(plan(name, {"args": [f"{own}=mine"]}, **formats)).replace("default", "qwen3")

@@ -14,7 +14,7 @@ from reports.store.records import UNKNOWN, Cell, Client, Machine, Outcome, Recor
 from reports.store.suite import RecordedSuite
 
 FLOATS = ("due", "sent", "ended", "connect_s")
-FLAGS = ("warmup", "estimated")
+FLAGS = ("warmup", "estimated", "opens_with_call")
 
 
 def row(sent=0.0, ttft=0.1, gap=0.01, tokens=10, lag=0.0, events=None, **changes):

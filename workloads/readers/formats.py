@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workloads.definition import FileData
 from workloads.errors import at_line
-from workloads.readers import csv_format, json_format, parquet_format, txt_format
+from workloads.readers import agent_format, csv_format, json_format, parquet_format, txt_format
 from workloads.readers.rows import MAX_EMPTY_ROWS, Row, Rows
 from workloads.readers.textfile import check_line_count
 
@@ -18,7 +18,9 @@ class Format(NamedTuple):
 
 
 FORMATS = (
+    Format(lambda file: file.path.is_dir(), agent_format.read, lambda path: None),
     Format(parquet_format.matches, parquet_format.read, parquet_format.check_row_count),
+    Format(agent_format.matches, agent_format.read, check_line_count),
     Format(json_format.matches, json_format.read, check_line_count),
     Format(txt_format.matches, txt_format.read, check_line_count),
     Format(lambda file: True, csv_format.read, check_line_count),

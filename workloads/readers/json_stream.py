@@ -5,13 +5,14 @@ ijson does the same, but gives no line number for a value or an error.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
 
 from workloads.errors import WorkloadError, at_line
+from workloads.readers.columns import normalize_name
 from workloads.readers.textfile import MAX_CHARACTERS
 
 MAX_NESTING = 64
@@ -27,16 +28,42 @@ def json_values(text: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             yield cursor.line, cursor.value()
             yield from cursor.simple_lines()
         return
-    cursor.step()
-    while cursor.peek() != "]":
+    for _ in cursor.members("]"):
         yield cursor.line, cursor.value()
-        if cursor.peek() == ",":
-            cursor.step()
-        elif cursor.peek() != "]":
-            raise cursor.fault("a comma or the array's closing ] is missing. Is the file cut short?")
-    cursor.step()
     if cursor.peek():
         raise cursor.fault('more follows the array. Write one array, or one object such as {"prompt": ...} a line.')
+
+
+def nested_values(
+    text: TextIO, path: Path, containers: Collection[str], lists: Collection[str]
+) -> Iterator[tuple[int, str, Any]]:
+    """Streams the elements of the arrays named in `lists`, also from within those named in `containers`.
+
+    Each comes with its line and its array's name. After them comes the outermost object itself, under the name "" and
+    with those arrays empty.
+    """
+    cursor = _Cursor(text, path)
+
+    def walk(depth: int) -> Iterator[tuple[int, str, Any]]:
+        line, rest = cursor.line, {}
+        if cursor.peek() != "{" or depth > MAX_NESTING:
+            raise cursor.fault("an object in braces should start here.")
+        for _ in cursor.members("}"):
+            if cursor.peek() != '"' or not isinstance(key := cursor.value(), str) or cursor.peek() != ":":
+                raise cursor.fault("not valid JSON (a name in quotes and a colon are missing). Is the file cut short?")
+            cursor.step()
+            if cursor.peek() != "[" or (name := normalize_name(key)) not in (*containers, *lists):
+                rest[key] = cursor.value()
+                continue
+            rest[key] = []
+            for _ in cursor.members("]"):
+                yield from [(cursor.line, name, cursor.value())] if name in lists else walk(depth + 1)
+        if not depth:
+            yield line, "", rest
+
+    while start := cursor.peek():
+        for _ in cursor.members("]") if start == "[" else [None]:
+            yield from walk(0)
 
 
 class _Cursor:
@@ -64,6 +91,18 @@ class _Cursor:
 
     def step(self) -> None:
         self._position += 1
+
+    def members(self, closer: str) -> Iterator[None]:
+        """Steps through an array or an object, and stops at the start of each member for the caller to read it."""
+        self.step()
+        while self.peek() != closer:
+            yield
+            if self.peek() == ",":
+                self.step()
+            elif self.peek() != closer:
+                kind = "array" if closer == "]" else "object"
+                raise self.fault(f"a comma or the {kind}'s closing {closer} is missing. Is the file cut short?")
+        self.step()
 
     def value(self) -> Any:
         while True:

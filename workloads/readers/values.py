@@ -49,6 +49,16 @@ def decimal_number(text: str) -> float:
     return float(text.replace(",", "."))
 
 
+def non_negative(value: Any, name: str) -> float:
+    try:
+        number = decimal_number(str(value).strip())
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise RowError(f"{name} must be a number of 0 or more, not {str(value)[:40]!r}.")
+    return number
+
+
 def nested_json(cell: str) -> Any:
     """The list that a table's cell spells as JSON, or else the cell."""
     try:

@@ -15,9 +15,10 @@ from workloads.readers.columns import no_column
 from workloads.readers.formats import check_size, read_rows
 from workloads.readers.rows import Rows
 from workloads.sources import prompts, traces
+from workloads.sources.agents import mlperf, otel, weka
 from workloads.workload import OpenOptions, Workload
 
-FILE_SOURCES = (prompts.recognise, traces.recognise)
+FILE_SOURCES = (weka.recognise, otel.recognise, mlperf.recognise, prompts.recognise, traces.recognise)
 """The first that recognises a row opens the file, so a narrower kind goes before a wider one."""
 
 SEARCHED_ROWS = 1_000

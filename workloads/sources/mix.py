@@ -73,6 +73,8 @@ def mix(parts: list[Workload], weights: tuple[float, ...]) -> Workload:
         mean_output=sum(share * part.mean_output for share, part in shares),
         mean_turns=sum(requests) / len(cycle),
         think_s=max(part.think_s for part in parts),
+        width=max(part.width for part in parts),
+        has_schemas=any(part.has_schemas for part in parts),
         forms=tuple(form for form in parts[0].forms if all(form in part.forms for part in parts)),
         rows=min((source.position(number, part.rows) for number, part in enumerate(parts) if part.rows), default=None),
         seeded=any(part.seeded for part in parts),

@@ -7,6 +7,8 @@ import re
 from functools import lru_cache
 
 from workloads.distribution import hash64
+from workloads.errors import WorkloadError
+from workloads.sources.messages import ChatFields
 from workloads.tokenizer.template import Messages, chat_template
 from workloads.tokenizer.tokens import encode, load_tokenizer
 
@@ -28,6 +30,7 @@ def marker(key: str) -> str:
     return " ".join(WORDS[number // len(WORDS) ** place % len(WORDS)] for place in range(MARKER_WORDS)) + "\n"
 
 
+@lru_cache
 def marker_room(tokenizer: str | None) -> int:
     """The tokens of context to keep free for a marker."""
     if tokenizer is None:
@@ -49,7 +52,28 @@ def marked_ids(tokenizer: str, mark: str, text: str, ids: list[int]) -> list[int
 
 def marked_messages(mark: str, messages: Messages) -> Messages:
     """The first message takes the marker, whatever its role: a message of its own would change what templates add."""
-    return [{**messages[0], "content": mark + messages[0]["content"]}, *messages[1:]]
+    return [{**messages[0], "content": mark + (messages[0]["content"] or "")}, *messages[1:]]
+
+
+def marked_fields(tokenizer: str | None, mark: str, first_role: str, fields: ChatFields) -> ChatFields:
+    """Where the template puts the tools before the first message, the first tool's description takes the marker too."""
+    if not (mark and tokenizer and "tools" in fields and _tools_come_first(tokenizer, first_role == "system")):
+        return fields
+    first, *others = fields["tools"]
+    function = first["function"] | {"description": f"{mark}{first['function'].get('description') or ''}"}
+    return fields | {"tools": [first | {"function": function}, *others]}
+
+
+@lru_cache
+def _tools_come_first(tokenizer: str, has_system: bool) -> bool:
+    messages = [{"role": role, "content": f"the {role}'s words"} for role in ("system", "user")[not has_system :]]
+    function = {"name": "the_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+    render = chat_template(tokenizer)
+    try:
+        text = render(messages, [{"type": "function", "function": function}]) if render else ""
+    except WorkloadError:
+        return False
+    return 0 <= text.find("the_tool") < text.find(messages[0]["content"])
 
 
 def added_to_messages(tokenizer: str, mark: str, messages: Messages) -> int:

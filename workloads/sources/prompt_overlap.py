@@ -1,10 +1,14 @@
-"""Finds the prefixes that the rows of a user's file share."""
+"""Finds the prefixes that the rows of a user's file share, and orders the rows for sending."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,12 @@ def index_prefixes(rows: list[bytes]) -> PrefixIndex:
     order = sorted(range(len(rows)), key=rows.__getitem__)
     common = [0, *(_common_bytes(rows[one], rows[other]) // 4 for one, other in pairwise(order))]
     return PrefixIndex(np.array(order, np.int32), np.argsort(order).astype(np.int32), np.array(common, np.int32))
+
+
+def spread(rows: list[T]) -> list[T]:
+    """Every row once, in strides of the golden ratio, so that any stretch of the result covers the file evenly."""
+    shares = np.arange(len(rows)) * ((math.sqrt(5) - 1) / 2) % 1
+    return [rows[row] for row in shares.argsort().argsort().tolist()]
 
 
 def _common_bytes(one: bytes, other: bytes) -> int:

@@ -1,6 +1,7 @@
 """Parses one row of a user's prompts: what is sent, in how many turns, and how long each reply is."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workloads.definition import MAX_TURNS, FileData
@@ -8,29 +9,34 @@ from workloads.errors import RowError
 from workloads.readers.columns import CONVERSATION, OUTPUT_TOKENS, REPLY, PromptColumns
 from workloads.readers.rows import Row
 from workloads.readers.values import is_missing, nested_json, token_count
+from workloads.sources.messages import (
+    NO_TURNS,
+    NOT_TEXT,
+    ChatFields,
+    SkippedRow,
+    generated_text,
+    read_chat_fields,
+    read_message,
+)
 from workloads.tokenizer.template import Messages
 from workloads.workload import NO_OUTPUT
-
-ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
-ROLES |= {"bot": "assistant", "model": "assistant"}
-ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-NOT_TEXT = "not a text prompt"
-
-
-class SkippedRow(Exception):
-    """A row that cannot be sent as it is. The argument is the reason."""
 
 
 @dataclass(frozen=True)
 class Conversation:
     prompt: str | Messages
     turns: list[tuple[int, int | str | None]]  # for each turn: how many messages it sends; the reply's length or text
+    fields: ChatFields = field(default_factory=dict)
 
 
 def read_conversation(row: Row, columns: PromptColumns, file: FileData, as_chat: bool) -> Conversation:
+    if not (fields := read_chat_fields(row)):
+        return _read(row, columns, file, as_chat, has_tools=False)
+    return replace(_read(row, columns, file, True, has_tools="tools" in fields), fields=fields)
+
+
+def _read(row: Row, columns: PromptColumns, file: FileData, as_chat: bool, has_tools: bool) -> Conversation:
     value = row[columns.prompt]
-    if not is_missing(row.get("tools") or None):
-        raise SkippedRow("defines tools")
     if isinstance(value, str) and columns.prompt in ("messages", *CONVERSATION):
         value = nested_json(value)
         if isinstance(value, str) and value.lstrip().startswith("[{"):
@@ -39,11 +45,11 @@ def read_conversation(row: Row, columns: PromptColumns, file: FileData, as_chat:
     system = row.get(columns.system or "")
     opening = [{"role": "system", "content": system}] if isinstance(system, str) and system.strip() else []
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
-        messages = [_message(entry) for entry in value]
+        messages = [read_message(entry, has_tools) for entry in value]
         if messages and messages[0]["role"] != "system":
             messages = opening + messages
         if columns.prompt in CONVERSATION or file.turns:
-            return _turn_by_turn(messages, output, file.turns)
+            return (_call_by_call if has_tools else _turn_by_turn)(messages, output, file.turns)
         return _one_request(messages, output)
     text = _text(value)
     if isinstance(context := row.get(columns.context or ""), str) and context.strip():
@@ -87,26 +93,12 @@ def _is_count(value: Any) -> bool:
     return True
 
 
-def _message(entry: dict[str, Any]) -> dict[str, Any]:
-    fields = {name.lower(): value for name, value in entry.items() if value is not None}
-    role = ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower())
-    if role is None:
-        raise SkippedRow("a message has an unknown role")
-    content = fields.get("content", fields.get("value", ""))
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "\n".join(part["text"] for part in content)  # engines would each join the parts their own way
-    if not isinstance(content, str):
-        raise SkippedRow(NOT_TEXT)
-    extras = {name: fields[name] for name in ("name", "tool_calls", "tool_call_id") if fields.get(name)}
-    return {"role": role, "content": content, **extras}
-
-
 def _one_request(messages: Messages, output: int | str | None) -> Conversation:
     if messages and messages[-1]["role"] == "assistant":
         messages, output = messages[:-1], output or messages[-1]["content"] or None
     asked = [message["content"] for message in messages if message["role"] == "user"]
     if not asked:
-        raise SkippedRow("no turns")
+        raise SkippedRow(NO_TURNS)
     _text(asked[-1])
     return Conversation(messages, [(len(messages), output)])
 
@@ -115,7 +107,7 @@ def _turn_by_turn(messages: Messages, output: int | str | None, most: int | None
     roles = [message["role"] for message in messages]
     start = next((position for position, role in enumerate(roles) if role not in ("system", "developer")), None)
     if start is None:
-        raise SkippedRow("no turns")
+        raise SkippedRow(NO_TURNS)
     if roles[start] != "user":
         raise SkippedRow("the first turn is not the user's")
     turns: list[tuple[int, int | str | None]] = []
@@ -125,6 +117,22 @@ def _turn_by_turn(messages: Messages, output: int | str | None, most: int | None
         _text(messages[position]["content"])
         reply = messages[position + 1]["content"] if position + 1 < len(messages) else output
         turns.append((position + 1, output if isinstance(output, int) else reply or None))
+    return _within_limit(messages, turns)
+
+
+def _call_by_call(messages: Messages, output: int | str | None, most: int | None) -> Conversation:
+    """A request for each reply to the user or to a tool's results."""
+    turns: list[tuple[int, int | str | None]] = []
+    for end, (message, reply) in enumerate(itertools.zip_longest(messages, messages[1:]), 1):
+        if message["role"] in ("user", "tool") and (reply is None or reply["role"] == "assistant"):
+            is_given = reply is None or isinstance(output, int)
+            turns.append((end, output if is_given else generated_text([reply]).decode() or None))
+    if not turns:
+        raise SkippedRow(NO_TURNS)
+    return _within_limit(messages, turns[:most])
+
+
+def _within_limit(messages: Messages, turns: list[tuple[int, int | str | None]]) -> Conversation:
     if len(turns) > MAX_TURNS:
         raise SkippedRow(f"more than {MAX_TURNS:,} turns")
     return Conversation(messages[: turns[-1][0]], turns)

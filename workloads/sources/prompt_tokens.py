@@ -4,12 +4,15 @@ import itertools
 import re
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from workloads.errors import WorkloadError
-from workloads.sources.prompt_rows import Conversation, SkippedRow
+from workloads.sources.messages import DEFAULT_OUTPUT, NOT_UNICODE, ChatFields, SkippedRow, has_schema, output_limit
+from workloads.sources.prompt_rows import Conversation
 from workloads.tokenizer.template import Messages, chat_template
 from workloads.tokenizer.tokens import added_around, load_tokenizer
 from workloads.workload import TOO_LONG
@@ -19,7 +22,6 @@ BATCH_CHARACTERS = 500_000
 SLICE_CHARACTERS = 2**16
 TOKENS_AT_A_CUT = 64  # more than cutting a text in two can add to its count
 BYTES_PER_TOKEN = 4  # for estimates without a tokenizer
-DEFAULT_OUTPUT = 256
 WHOLE_TURNS = 8  # a conversation with more is counted by what each turn adds
 
 
@@ -29,6 +31,7 @@ class CountedRow:
     units: bytes  # those of the last turn's prompt, as 32-bit numbers
     turns: list[tuple[int, int, int]]  # the messages sent, the prompt's units, the output tokens
     defaults: int  # turns whose output length the row does not give
+    fields: ChatFields
 
 
 _Prompt = tuple[list[int], list[int] | None]
@@ -85,8 +88,10 @@ class RowCounter:
         try:
             msgspec.json.encode(conversation)
         except (UnicodeError, TypeError, OverflowError):
-            raise SkippedRow("not valid Unicode text") from None
+            raise SkippedRow(NOT_UNICODE) from None
         render = (self._path and chat_template(self._path)) or _plain_template
+        if tools := conversation.fields.get("tools"):
+            render = partial(render, tools=tools)
         prompt, ends = conversation.prompt, [sent for sent, _ in conversation.turns]
         try:
             last = prompt if isinstance(prompt, str) else render(prompt[: ends[-1]])
@@ -95,13 +100,14 @@ class RowCounter:
             if isinstance(prompt, str):
                 return [(last, None)]
             if len(ends) > WHOLE_TURNS:
-                opening, first = prompt[: ends[0] - 1], render(prompt[: ends[0]])
+                kept = 0 if tools else 1  # of the previous turn's messages: a tool's result cannot stand alone
+                opening, first = prompt[: ends[0] - kept], render(prompt[: ends[0]])
                 steps = [
-                    (render(opening + prompt[start - 1 : end]), render([*opening, prompt[start - 1]]))
+                    (render(opening + prompt[start - kept : end]), render(opening + prompt[start - kept : start]))
                     for start, end in itertools.pairwise(ends)
                 ]
                 # This fails for a template in which a turn depends on its number, or on turns long before it.
-                if len(first) + sum(len(more) - len(less) for more, less in steps) == len(last):
+                if tools or len(first) + sum(len(more) - len(less) for more, less in steps) == len(last):
                     return [(first, None), *steps[:-1], (last, None)]
             return [*((render(prompt[:end]), None) for end in ends[:-1]), (last, None)]
         except WorkloadError:
@@ -113,7 +119,7 @@ class RowCounter:
             (sent, self._context + 1 if isinstance(reply, str) and self._far_too_long(reply) else reply)
             for sent, reply in conversation.turns
         ]
-        return Conversation(conversation.prompt, turns)
+        return replace(conversation, turns=turns)
 
     def _far_too_long(self, text: str) -> bool:
         """Whether a text surely exceeds the context. It is counted in slices, and only until that is known."""
@@ -144,14 +150,18 @@ class RowCounter:
             turns: list[tuple[int, int, int]] = []
             for (sent, reply), (pieces, less) in zip(conversation.turns, prompts, strict=True):
                 output = max(self.tokens(len(units[texts[reply]])), 1) if isinstance(reply, str) else reply
+                if isinstance(reply, str) and output and has_schema(conversation.fields):
+                    output = output_limit(output, self._default_output)
                 length = sum(len(units[piece]) for piece in pieces)
                 if less is not None:
                     length += turns[-1][1] - sum(len(units[piece]) for piece in less)
                 turns.append((sent, length, output or self._default_output))
             last = b"".join(units[piece] for piece in prompts[-1][0])
-            yield CountedRow(conversation.prompt, last, turns, sum(reply is None for _, reply in conversation.turns))
+            defaults = sum(reply is None for _, reply in conversation.turns)
+            yield CountedRow(conversation.prompt, last, turns, defaults, conversation.fields)
 
 
-def _plain_template(messages: Messages) -> str:
+def _plain_template(messages: Messages, tools: Any = None) -> str:
     """Renders messages where the model's template is unknown, so that their length can be estimated."""
-    return "".join(f"<{message['role']}>\n{message['content']}\n" for message in messages) + "<assistant>\n"
+    lines = "".join(f"<{message['role']}>\n{message['content']}\n" for message in messages) + "<assistant>\n"
+    return msgspec.json.encode(tools).decode() + lines if tools else lines

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,10 +19,18 @@ from workloads.readers.columns import PromptColumns, normalize_name, prompt_colu
 from workloads.readers.formats import read_rows
 from workloads.readers.rows import Row, Rows
 from workloads.request import History, PromptForm, PromptKind, Request, Selection, Session
-from workloads.sources.prompt_marker import added_to_messages, marked_ids, marked_messages, marker, marker_room
-from workloads.sources.prompt_overlap import PrefixIndex, index_prefixes
-from workloads.sources.prompt_rows import Conversation, SkippedRow, read_conversation
-from workloads.sources.prompt_tokens import DEFAULT_OUTPUT, RowCounter
+from workloads.sources.messages import DEFAULT_OUTPUT, SkippedRow, has_schema
+from workloads.sources.prompt_marker import (
+    added_to_messages,
+    marked_fields,
+    marked_ids,
+    marked_messages,
+    marker,
+    marker_room,
+)
+from workloads.sources.prompt_overlap import PrefixIndex, index_prefixes, spread
+from workloads.sources.prompt_rows import Conversation, read_conversation
+from workloads.sources.prompt_tokens import BYTES_PER_TOKEN, RowCounter
 from workloads.tokenizer.overhead import expected_overhead
 from workloads.tokenizer.template import chat_template
 from workloads.workload import EMPTY, TOO_LONG, OpenOptions, Workload, no_usable_row
@@ -55,18 +62,23 @@ class Prompts:
     def _session(self, form: PromptForm, selection: Selection, index: int) -> Session:
         lap, earlier = divmod(index, len(self.records))
         row = (selection.first_row + index) % len(self.records)
-        prompt, turns = msgspec.msgpack.decode(self.records[row])
+        prompt, turns, *more = msgspec.msgpack.decode(self.records[row])
         is_marked = selection.first_marked_pass is not None and lap >= selection.first_marked_pass
         mark = marker(f"{selection.words_key}/{lap}") if is_marked else ""
         shared = self.overlap.with_earlier(row, earlier) if earlier else None
         if isinstance(prompt, str):
             return (self._plain(form, row, mark, prompt, turns[0][2], shared),)
         extra = len(mark)
+        fields = marked_fields(self.tokenizer, mark, prompt[0]["role"], more[0]) if more else {}
         if mark:
-            extra = added_to_messages(self.tokenizer, mark, prompt[: turns[0][0]]) if self.tokenizer else extra
+            if self.tokenizer and fields:
+                extra = 2 * marker_room(self.tokenizer)
+            elif self.tokenizer:
+                extra = added_to_messages(self.tokenizer, mark, prompt[: turns[0][0]])
             prompt = marked_messages(mark, prompt)
         # A server that counts a single message as our copy of the template does is taken to use that template.
-        exact = form.overhead == self.chat_overhead
+        # Servers write out tools each in their own way, and some describe a schema in the prompt.
+        exact = form.overhead == self.chat_overhead and not fields
         unknown = max(form.overhead - (self.chat_overhead or 0), 0)
         requests: list[Request] = []
         history, before = None, 0
@@ -74,7 +86,10 @@ class Prompts:
             think = self.think.sample(f"{selection.key}/{index}/{sent}") if requests else 0.0
             planned = min(shared, length) + extra + unknown if shared else 0
             tokens, new = length + extra if exact else None, prompt[before:sent]
-            requests.append(Request(new, tokens, output, planned, think, is_marked, history=history))
+            likely = length if fields and self.tokenizer else None
+            requests.append(
+                Request(new, tokens, output, planned, think, is_marked, history=history, likely_tokens=likely, **fields)
+            )
             history, before = History(history, new), sent
             shared = max(shared or 0, length)
         return tuple(requests)
@@ -100,7 +115,7 @@ def recognise(row: Row, file: FileData) -> Callable[[Rows, OpenOptions], Workloa
 
 
 def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
-    file.refuse(TRACE_OPTIONS, "prompts")
+    file.refuse((*TRACE_OPTIONS, "max_think"), "prompts")
     _check_row_count(file, options.progress)
     context = min(options.context or ASSUMED_CONTEXT, MAX_TOKENS)
     counter = RowCounter(options.tokenizer, file.output, context)
@@ -112,7 +127,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
     digest.update(b"in order" if file.order == "file" else b"")
     room = marker_room(options.tokenizer)
     skipped: Counter[str] = Counter()
-    is_chat, defaults = options.chat, 0
+    is_chat, defaults, longest, has_schemas = options.chat, 0, 0, False
     for row in counter.count(_conversations(file, rows, options.chat, seen)):
         if isinstance(row, SkippedRow):
             skipped[str(row)] += 1
@@ -122,12 +137,15 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         turns = [(sent, length, min(output, file.max_output or output)) for sent, length, output in row.turns]
         added = len(counter.before) + len(counter.after) if isinstance(row.prompt, str) else 0
         lengths = [(counter.tokens(length) + added, output) for _, length, output in turns]
-        if max(map(sum, lengths)) + room > context:
+        if (needed := max(map(sum, lengths)) + room) > context:
             skipped[TOO_LONG] += 1
             continue
         is_chat = not isinstance(row.prompt, str)
         defaults += row.defaults
-        record = msgspec.msgpack.encode((row.prompt, turns))
+        record = msgspec.msgpack.encode((row.prompt, turns, *([row.fields] if row.fields else [])))
+        if row.fields:  # a server may write them out at greater length than our copy of the template does
+            needed = min(needed + 2 * len(msgspec.json.encode(row.fields)) // BYTES_PER_TOKEN + room, context)
+        longest, has_schemas = max(longest, needed), has_schemas or has_schema(row.fields)
         digest.update(record)
         records.append(record)
         units.append(row.units)
@@ -139,7 +157,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         raise no_usable_row(file.path, skipped, context)
     tokenizer = options.tokenizer
     if file.order != "file":
-        records, units = _spread(records), _spread(units)
+        records, units = spread(records), spread(units)
     source = Prompts(
         records,
         units,
@@ -153,7 +171,8 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
     return Workload(
         digest=digest.hexdigest()[:16],
         source=source,
-        longest=int(np.add(inputs, outputs).max()) + room,
+        longest=longest,
+        has_schemas=has_schemas,
         mean_input=float(np.mean(inputs)),
         mean_output=float(np.mean(outputs)),
         mean_turns=len(inputs) / len(records),
@@ -175,12 +194,6 @@ def _check_row_count(file: FileData, progress: Callable[[int], None]) -> None:
                 raise WorkloadError(f"{file.path} has more than {MAX_ROWS:,} prompts. Take the first N with rows=N.")
             if count % COUNTED_PROGRESS_ROWS == 0:
                 progress(count)
-
-
-def _spread(rows: list[bytes]) -> list[bytes]:
-    """Every row once, in strides of the golden ratio, so that any stretch of the result covers the file evenly."""
-    shares = np.arange(len(rows)) * ((math.sqrt(5) - 1) / 2) % 1
-    return [rows[row] for row in shares.argsort().argsort().tolist()]
 
 
 def _conversations(

@@ -53,17 +53,8 @@ class BlockReader:
         self._lines = array("i")
 
     def add(self, ids: Any, line: int) -> None:
-        if isinstance(ids, str):
-            ids = None if is_missing(ids) else nested_json(ids)
-        if ids is not None:
-            if not isinstance(ids, list):
-                raise RowError("hash_ids must be a list, such as [0, 1, 2].")
-            try:
-                packed = array("Q", ids).tobytes()
-            except (TypeError, OverflowError):
-                packed = array("Q", map(_as_number, ids)).tobytes()
-            self._ids += packed
-        self._counts.append(len(ids or ()))
+        self._ids += (packed := packed_ids(ids))
+        self._counts.append(len(packed))
         self._lines.append(line)
 
     def finish(self, file: FileData, order: NDArray[np.intp], inputs: NDArray[np.int32]) -> PrefixBlocks | None:
@@ -88,6 +79,20 @@ class BlockReader:
         digest = hashlib.sha256(self._ids)
         digest.update(b"%d" % size + starts.tobytes())
         return PrefixBlocks(size, digest.digest(), ids, starts, counts, roots, int(roots.max()) + 1, shared)
+
+
+def packed_ids(ids: Any) -> "array[int]":
+    """A row's hash_ids as 64-bit numbers."""
+    if isinstance(ids, array):
+        return ids
+    if isinstance(ids, str):
+        ids = None if is_missing(ids) else nested_json(ids)
+    if not isinstance(ids, list | None):
+        raise RowError("hash_ids must be a list, such as [0, 1, 2].")
+    try:
+        return array("Q", ids or ())
+    except (TypeError, OverflowError):
+        return array("Q", map(_as_number, ids or ()))
 
 
 def _as_number(id_: Any) -> int:

@@ -57,7 +57,7 @@ def recognise(row: Row, file: FileData) -> Callable[[Rows, OpenOptions], Workloa
 
 
 def open_trace(file: FileData, columns: TraceColumns, rows: Rows, options: OpenOptions) -> Workload:
-    file.refuse(PROMPT_OPTIONS, "a trace")
+    file.refuse((*PROMPT_OPTIONS, "max_think"), "a trace")
     vocabulary = load_vocabulary(options.need_tokenizer())
     skipped: Counter[str] = Counter()
     inputs, outputs, times, block_reader = _scan(file, rows, columns, skipped)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ Messages = list[dict[str, Any]]
 
 
 @cache
-def chat_template(tokenizer: str) -> Callable[[Messages], str] | None:
+def chat_template(tokenizer: str) -> Callable[..., str] | None:
     """The template beside a tokenizer.json, if there is one. It raises WorkloadError for messages that it refuses."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -24,8 +25,7 @@ def chat_template(tokenizer: str) -> Callable[[Messages], str] | None:
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     try:
-        settings = folder / "tokenizer_config.json"
-        config = json.loads(settings.read_bytes()) if settings.exists() else {}
+        config = _config(folder)
         source = _source(folder, config)
         if not source:
             return None
@@ -38,12 +38,12 @@ def chat_template(tokenizer: str) -> Callable[[Messages], str] | None:
     except Exception as error:  # someone else's files and template code can fail in any way
         raise WorkloadError(f"The chat template in {folder} cannot be read ({error}).") from None
 
-    def render(messages: Messages) -> str:
+    def render(messages: Messages, tools: list[Any] | None = None) -> str:
         try:
             return template.render(
-                messages=messages,
+                messages=list(map(_as_templates_take_it, messages)) if tools else messages,
                 add_generation_prompt=True,
-                tools=None,
+                tools=tools,
                 documents=None,
                 raise_exception=_refuse,
                 strftime_now=datetime.now().strftime,
@@ -53,6 +53,29 @@ def chat_template(tokenizer: str) -> Callable[[Messages], str] | None:
             raise WorkloadError(f"The chat template in {folder} refuses the messages ({error}).") from None
 
     return render
+
+
+def template_source(tokenizer: str) -> str:
+    """The text of the template, which is empty if there is none."""
+    folder = Path(tokenizer).parent
+    return _source(folder, _config(folder)) if chat_template(tokenizer) else ""
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    settings = folder / "tokenizer_config.json"
+    return json.loads(settings.read_bytes()) if settings.exists() else {}
+
+
+def _as_templates_take_it(message: dict[str, Any]) -> dict[str, Any]:
+    """Servers give a template the arguments of a tool call as an object, and an absent content as empty text."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        with suppress(ValueError):
+            call = call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+        calls.append(call)
+    return message | {"content": message["content"] or "", "tool_calls": calls}
 
 
 def _source(folder: Path, config: dict[str, Any]) -> str:

@@ -100,6 +100,23 @@ class Report(Struct, kw_only=True):
     stats: WorkerStats | None = None  # in the last report
 
 
+class CheckJob(Struct):
+    """What the checker is given."""
+
+    fields: list[bytes]  # each distinct Request.chat_fields, as JSON
+    replies: list[tuple[int, bytes]]  # a place in `fields`, and a KeptReply
+
+
+class Verdict(Struct, array_like=True):
+    is_valid: bool | None  # None if it could not be checked
+    reason: str = ""
+
+
+class Checked(Struct, array_like=True):
+    tool_call: Verdict | None  # None where there was nothing to check
+    json_reply: Verdict | None
+
+
 def framed(payload: bytes) -> bytes:
     return len(payload).to_bytes(8) + payload
 

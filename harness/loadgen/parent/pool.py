@@ -18,6 +18,11 @@ _decode = msgspec.msgpack.Decoder(Report).decode
 _PIPE_BYTES = 1 << 20
 
 
+def own_process(module: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that run a module with the same code as ours."""
+    return [sys.executable, "-P", "-m", module], os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
 @dataclass
 class WorkerProcess:
     process: "subprocess.Popen[bytes]"
@@ -45,13 +50,14 @@ class WorkerPool:
     def start(self, config: WorkerConfig) -> None:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # the worker inherits this
         try:
+            argv, env = own_process("harness.loadgen.worker")
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "harness.loadgen.worker"],
+                argv,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=config.queue,
                 bufsize=0,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},  # the same code as ours
+                env=env,
             )
             self.workers.append(worker := WorkerProcess(process, time.monotonic()))
         finally:

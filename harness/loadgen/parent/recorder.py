@@ -9,15 +9,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from harness.loadgen.ipc.messages import DELAY_BINS_PER_S, RequestResult, WorkerStats
+from harness.loadgen.parent.replies import ReplyChecks
 from harness.loadgen.parent.token_estimates import TokenCounter, likely_tokens, most_tokens, opening_tokens
-from reports.store.records import UNKNOWN, Client, Outcome, Records
+from reports.store.records import UNKNOWN, Check, Client, Outcome, Records
 from workloads.request import Session
 
 _PENDING = -1
 _MOST_ERRORS = 200  # messages that hold a request's id are all different
 _MOST_MODELS = 200
 _MOST_KEPT_TEXT = 4 << 20  # bytes that wait to be tokenized once the load is over
-# The columns, and what each holds until more is known. All but three are those of Records.
+# The columns, and what each holds until more is known. All but four are those of Records.
 _TIMES = {
     "due": math.nan,
     "sent": math.nan,
@@ -33,6 +34,8 @@ _COUNTS = {
     **dict.fromkeys(("model", "reasoning_tokens", "reasoning_bytes"), UNKNOWN),
     **dict.fromkeys(("text_bytes", "text_words", "text_tokens", "first_tokens"), UNKNOWN),
     **dict.fromkeys(("warmup", "planned_cached", "marked", "estimated", "event_count"), 0),
+    "opens_with_call": 0,
+    **dict.fromkeys(("tool_call", "json_reply", "likely_input"), UNKNOWN),
     "first_event": 0,  # events are stored in the order in which requests end
     "session": UNKNOWN,
     "opens": UNKNOWN,  # the session whose first turn it is
@@ -46,6 +49,7 @@ class Recorder:
         self.counts: Counter[str] = Counter()  # sent, succeeded, failed and events, without the warm-up
         self.limits, self.over_limit = dict(limits), dict.fromkeys(limits, 0)
         self.sessions = 0
+        self.checks = ReplyChecks()
         self.longest_think_s = 0.0  # the pauses of one measured session
         self.most_turns = 1
         self.quickest_s = math.inf  # a reply of the mean length, at the best pace that any request has had
@@ -83,7 +87,12 @@ class Recorder:
                 asked_output=request.output_tokens,
                 planned_cached=request.shared_tokens,
                 marked=request.marked,
+                tool_call=Check.NOT_COUNTED if request.offers_tools else UNKNOWN,
+                json_reply=Check.NOT_COUNTED if request.asks_for_json else UNKNOWN,
+                likely_input=request.likely_tokens or UNKNOWN,
             )
+            if request.has_schema:
+                self.checks.plan(first_row + turn, request)
             self._asked_tokens += request.output_tokens
         if self._warmup <= index < self._closing:
             self.longest_think_s = max(self.longest_think_s, sum(request.think_s for request in session))
@@ -129,6 +138,9 @@ class Recorder:
             self.quickest_s = min(self.quickest_s, first - result.sent + pace * later_tokens)
         if outcome == Outcome.SUCCEEDED:
             self._note_text(result, events)
+            if result.kept and not counts["warmup"][row]:
+                self.checks.keep(row, kept := result.kept)
+                counts["opens_with_call"][row] = bool(kept.calls) and not (kept.text.strip() or result.reasoning_bytes)
         if result.model and (result.model in self._models or len(self._models) < _MOST_MODELS):
             counts["model"][row] = self._models.setdefault(result.model, len(self._models))
         if not counts["warmup"][row] and result.finished:
@@ -166,9 +178,16 @@ class Recorder:
     def records(self, origin: float) -> Records:
         for row, text in self._texts.items():
             self._counts["text_tokens"][row] = most_tokens(text, self._count_tokens)
+        for row, checked in self.checks.run(self._counts["warmup"]).items():
+            for name, verdict in (("tool_call", checked.tool_call), ("json_reply", checked.json_reply)):
+                if verdict and verdict.is_valid is not None:
+                    self._counts[name][row] = Check.VALID if verdict.is_valid else Check.INVALID
         kept = np.array(self._counts["outcome"], np.int64) != _PENDING
         times = {name: np.array(column, np.float64)[kept] for name, column in self._times.items()}
         counts = {name: np.array(column, np.int64)[kept] for name, column in self._counts.items() if name != "opens"}
+        # What a server counts beyond our estimate is its own text around the messages, which every request may share.
+        likely, planned = counts.pop("likely_input"), counts["planned_cached"]
+        planned += np.where((likely != UNKNOWN) & (planned > 0), np.maximum(counts["input_tokens"] - likely, 0), 0)
         arrived = np.frombuffer(self._events, np.float64)
         events, end = np.empty(len(arrived)), 0
         for first, count in zip(counts.pop("first_event").tolist(), counts["event_count"].tolist(), strict=True):
@@ -183,6 +202,7 @@ class Recorder:
             warmup=counts.pop("warmup").astype(np.bool_),
             estimated=counts.pop("estimated").astype(np.bool_),
             marked=counts.pop("marked").astype(np.bool_),
+            opens_with_call=counts.pop("opens_with_call").astype(np.bool_),
             events=events,
             **counts,
         )

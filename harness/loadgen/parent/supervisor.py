@@ -58,6 +58,8 @@ class Supervisor:
             records=self._recorder.records(origin),
             errors=self._recorder.errors,
             models=self._recorder.models,
+            invalid_replies=dict(self._recorder.checks.faults),
+            unchecked_replies=dict(self._recorder.checks.unchecked),
             client=client_summary(self._stats, self._workers, self._lost),
             origin=origin,
             window=self._window and (self._window[0] - origin, self._window[1] - origin),

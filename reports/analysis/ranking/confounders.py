@@ -1,7 +1,7 @@
 """Whether something other than the engines could account for one cell's margin over another."""
 
 from reports import findings
-from reports.analysis.comparability import ESTIMATED_WORK_TOLERANCE
+from reports.analysis.comparability import ESTIMATED_WORK_TOLERANCE, compared_lengths
 from reports.findings import has_finding
 from reports.results import CellResult, value_of
 
@@ -19,6 +19,10 @@ def doubt(winner: CellResult, loser: CellResult, path: str, margin: float) -> st
     estimated = winner.tokens.estimated or loser.tokens.estimated
     if estimated and margin < 1 + ESTIMATED_WORK_TOLERANCE and not path.startswith("ttft"):
         return "The margin is within the error of estimated token counts"
+    if winner.tokens.free_length:
+        shorter, longer = sorted(length or 1 for length in compared_lengths(winner, loser, "output"))
+        if margin < longer / shorter:
+            return "The margin is within the difference in the lengths of their replies"
     if has_finding(winner, findings.SLOW_CONNECT) and path.startswith(("ttft_ms", "e2e_ms")):
         ours, theirs = (value_of(cell, path.replace("_ms", "_from_due_ms")) or 0 for cell in (winner, loser))
         if ours > theirs:

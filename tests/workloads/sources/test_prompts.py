@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -101,7 +102,7 @@ def test_unusable_rows_are_counted_by_reason(write, tokenizer):
         "turns do not alternate": 1,
         "a message has an unknown role": 1,
         "not a text prompt": 2,
-        "defines tools": 1,
+        "a tool is not a named function": 1,
         "no output tokens": 1,
     }
     assert "skipped 2: not a text prompt" in describe(workload, Selection(1, "a"), 1)
@@ -195,3 +196,25 @@ def test_a_long_conversation_is_counted_by_what_each_turn_adds(write, sent, monk
     monkeypatch.setattr(prompt_tokens, "WHOLE_TURNS", 100)
     assert by_steps == sent(path) and by_steps[-1].input_tokens
     assert steps_cost < 5 * len(turns) < (len(rendered) - steps_cost) / 3
+
+
+def test_tools_schemas_calls_and_results_are_sent_as_the_row_has_them(write, sent):
+    tools = [{"type": "function", "function": {"name": "sh", "strict": True, "parameters": {"type": "object"}}}]
+    call = {"id": "c", "type": "function", "function": {"name": "sh", "arguments": "{}"}}
+    step = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        user("ok") | {"role": "tool", "tool_call_id": "c"},
+    ]
+    fields = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "sh"}}}
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+    rows = [
+        {"messages": [user("a"), *step * 10], **fields, "max_tokens": 7},
+        {"prompt": "b", "response_format": json.dumps(schema), "answer": "42"},
+        {"prompt": "c", "response_format": "markdown", "tool_choice": "auto"},
+    ]
+    path = write("p.jsonl", rows)
+    agent, structured, plain = sent(path)
+    assert (agent.prompt, agent.chat_fields, agent.output_tokens) == (rows[0]["messages"], fields, 7)
+    assert (structured.prompt, structured.chat_fields) == ([user("b")], {"response_format": schema})
+    assert (structured.output_tokens, structured.input_tokens, plain.chat_fields) == (256, None, {})
+    assert [len(r.prompt) for r in sent(f"{path}:turns=20:rows=1")] == list(range(1, 22, 2))

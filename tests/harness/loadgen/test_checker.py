@@ -1,0 +1,100 @@
+import json
+import signal
+import socket
+
+import pytest
+
+from harness.loadgen import checker
+from harness.loadgen.checker import Checker, check_json, check_tool_calls
+from harness.loadgen.parent.replies import ReplyChecks
+from harness.loadgen.protocols.base import KeptReply
+from workloads.request import Request
+
+SUM = {
+    "type": "object",
+    "properties": {"a": {"$ref": "#/$defs/n"}},
+    "required": ["a"],
+    "$defs": {"n": {"type": "integer"}},
+}
+TOOLS = [{"type": "function", "function": {"name": "sum", "parameters": SUM}}, {"function": {"name": "now"}}]
+NOW = {"type": "function", "function": {"name": "now"}}
+
+
+def reply(*calls, text="", cut_off=False):
+    kept = KeptReply([text], cut_off=cut_off)
+    for index, (name, arguments) in enumerate(calls):
+        for piece in arguments or [""]:
+            kept.add_to_call(index, name, piece)
+    return kept
+
+
+@pytest.fixture
+def verdict(monkeypatch):
+    monkeypatch.setattr(checker, "LONGEST_CHECK_S", 0.2)
+    handler, own = signal.getsignal(signal.SIGVTALRM), Checker()
+    yield lambda *given: (found := own.verdict(*given)) and (found.is_valid, found.reason)
+    signal.signal(signal.SIGVTALRM, handler)
+
+
+@pytest.mark.parametrize(
+    ("choice", "kept", "expected"),
+    [
+        ("auto", reply(("sum", '{"a": 1}'), ("now", "")), (True, "")),
+        ("auto", reply(text="Hello"), None),
+        ("required", reply(text="Hello"), (False, "no tool was called")),
+        ("auto", reply(("sum", '{"a": 1}'), ("rm", "{}")), (False, "an unknown tool was called")),
+        (NOW, reply(("sum", '{"a": 1}')), (False, "another tool than the chosen one was called")),
+        ("auto", reply(("sum", '{"a": "1"}')), (False, "the arguments break their schema")),
+        ("auto", reply(("sum", '{"a": NaN}')), (False, "the arguments are not JSON")),
+        ("auto", reply(("now", "[]")), (False, "the arguments are not an object")),
+        ("auto", reply(("sum", '{"a"'), cut_off=True), (False, "cut off at the length limit")),
+    ],
+)
+def test_a_reply_is_valid_if_all_its_calls_are(verdict, choice, kept, expected):
+    assert verdict(check_tool_calls, {"tools": TOOLS, "tool_choice": choice}, kept) == expected
+
+
+def against(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "expected"),
+    [
+        (against(SUM), ' {"a": 1}\n', (True, "")),
+        (against(SUM), "{}", (False, "the reply breaks its schema")),
+        (against(SUM), '```json\n{"a": 1}```', (False, "the reply is not JSON")),
+        (against({"items": [{"type": "string"}]}), "[1]", (False, "the reply breaks its schema")),
+        ({"response_format": {"type": "json_object"}}, "1", (False, "the reply breaks its schema")),
+        ({"response_format": {"type": "text"}}, "1", None),
+        (against({"type": "dict"}), "{}", (None, "the schema is not valid JSON Schema")),
+        (against({"pattern": "("}), '"a"', (None, "the schema is not valid JSON Schema")),
+        (against({"pattern": "^(a+)+$"}), json.dumps("a" * 60 + "!"), (None, "the check took too long")),
+        (against({"$ref": "#"}), "1", (None, "the schema or the reply is nested too deeply")),
+        (against({}), "[" * 100_000, (None, "the schema or the reply is nested too deeply")),
+    ],
+    ids=range(11),
+)
+def test_a_json_reply_meets_its_schema_and_no_schema_hangs_the_check(verdict, fields, text, expected):
+    assert verdict(check_json, fields, reply(text=text)) == expected
+
+
+def test_no_reference_is_fetched(verdict, tmp_path):
+    (tmp_path / "s.json").write_text('{"type": "integer"}')
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for address in (f"http://127.0.0.1:{server.getsockname()[1]}/s.json", (tmp_path / "s.json").as_uri()):
+            fields = against({"$schema": address, "$ref": address})
+            assert verdict(check_json, fields, reply(text="1")) == (None, "a $ref leads outside the schema")
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_the_measured_replies_are_checked_in_a_process_and_counted_by_reason():
+    checks = ReplyChecks()
+    for row, arguments in enumerate(["{", '{"a": 1}', "{}", "{}"]):
+        checks.plan(row, Request([], None, 1, tools=TOOLS))
+        checks.keep(row, reply(("sum", arguments)))
+    checked = checks.run([True, False, False, False])
+    assert {row: each.tool_call.is_valid for row, each in checked.items()} == {1: True, 2: False, 3: False}
+    assert (checks.faults, checks.unchecked) == ({"the arguments break their schema": 2}, {})

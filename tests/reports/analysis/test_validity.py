@@ -1,0 +1,49 @@
+import pytest
+
+from reports.analysis.cells import analyse
+from reports.analysis.comparability import comparable
+from reports.analysis.ranking.confounders import doubt
+from reports.results import Validity
+from reports.store.records import Check
+
+
+def replies(make, valid, invalid=0, uncounted=0, **changes):
+    checks = [Check.VALID] * valid + [Check.INVALID] * invalid + [Check.NOT_COUNTED] * uncounted
+    return [make.row(at, asked_output=256, tool_call=check, **changes) for at, check in enumerate(checks)]
+
+
+def cells(make, **rows):
+    return analyse(make.folder([(make.trial(label), each) for label, each in rows.items()])).cells
+
+
+def codes(cell):
+    return {finding.code for finding in (*cell.problems, *cell.warnings)} - {"few_samples"}
+
+
+def test_replies_that_end_by_themselves_are_counted_and_have_no_wrong_length(make):
+    cell = make.cell(replies(make, 6, 2, 3), invalid_replies={"the arguments are not JSON": 2})
+    assert (cell.metrics.tool_calls, cell.metrics.json_replies) == (Validity(n=8, valid=6), None)
+    assert (cell.metrics.valid_share, cell.valid, codes(cell)) == (0.75, True, {"invalid_replies"})
+    assert make.cell(replies(make, 0, 0, 3)).metrics.tool_calls == Validity(n=0, valid=0)
+    assert make.cell(make.steady()).metrics.valid_share is None
+
+
+@pytest.mark.parametrize(("counts", "stands_out"), [((10, 10), True), ((0, 0, 20), True), ((17, 3), False)])
+def test_an_engine_with_far_fewer_valid_replies_is_named_and_not_ranked(make, counts, stands_out):
+    good, other = cells(make, good=replies(make, 20), other=replies(make, *counts))
+    assert ("fewer_valid_replies" in codes(other)) == stands_out != comparable(good, other) and not codes(good)
+    assert not stands_out or other.warnings[0].message.startswith(f"other gave a valid tool call in {counts[0]} of 20")
+
+
+def test_lengths_may_differ_by_a_tenth_and_a_lead_must_exceed_the_difference(make):
+    short, near, far = cells(make, **{f"n{n}": replies(make, 5, tokens=n) for n in (50, 54, 70)})
+    assert comparable(short, near) and not comparable(short, far) and "unequal_work" in codes(far)
+    assert "lengths of their replies" in doubt(short, near, "e2e_ms.p50", 1.07)
+    assert doubt(short, near, "e2e_ms.p50", 1.09) is None
+
+
+def test_markup_that_a_parser_held_back_is_no_false_count_and_gives_no_tpot(make):
+    text = {"text_bytes": 20, "text_words": 2, "text_tokens": 9, "output_tokens": 35, "opens_with_call": True}
+    cell = make.cell(replies(make, 5, tokens=8, **text))
+    assert (cell.valid, codes(cell), cell.metrics.tpot_ms.p50) == (True, {"buffered_stream"}, None)
+    assert cell.metrics.e2e_ms.p50 == pytest.approx(170)

@@ -1,0 +1,116 @@
+"""Reads a user's messages, tools and response formats into the spelling of OpenAI's Chat Completions API."""
+
+import json
+from typing import Any
+
+from workloads.errors import RowError
+from workloads.readers.rows import Row
+from workloads.readers.values import is_missing
+from workloads.request import Request
+
+ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
+ROLES |= {"bot": "assistant", "model": "assistant"}
+ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+NOT_TEXT = "not a text prompt"
+NOT_UNICODE = "not valid Unicode text"
+NO_TURNS = "no turns"
+DEFAULT_OUTPUT = 256
+
+ChatFields = dict[str, Any]
+"""Those of `tools`, `tool_choice` and `response_format` that a row has."""
+
+
+class SkippedRow(Exception):
+    """A row that cannot be sent as it is. The argument is the reason."""
+
+
+def read_message(entry: dict[str, Any], of_agent: bool = False) -> dict[str, Any]:
+    """An agent's message also keeps its reasoning, and a null `content` beside its tool calls."""
+    fields = {name.lower(): value for name, value in entry.items() if value is not None}
+    role = ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower())
+    if role is None:
+        raise SkippedRow("a message has an unknown role")
+    content = fields.get("content", fields.get("value", ""))
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "\n".join(part["text"] for part in content)  # engines would each join the parts their own way
+    if not isinstance(content, str):
+        raise SkippedRow(NOT_TEXT)
+    message: dict[str, Any] = {"role": role, "content": content}
+    message |= {name: fields[name] for name in ("name", "tool_calls", "tool_call_id") if fields.get(name)}
+    if of_agent:
+        message |= {
+            name: fields[name] for name in ("reasoning_content", "reasoning") if isinstance(fields.get(name), str)
+        }
+        if "tool_calls" in message:
+            message["tool_calls"] = _tool_calls(message["tool_calls"])
+            message["content"] = None if entry.get("content", "") is None else content
+    return message
+
+
+def _tool_calls(calls: Any) -> list[dict[str, Any]]:
+    """Data sets often hold a call's arguments as an object, which the API takes only as JSON text."""
+    try:
+        functions = [each["function"] | {"arguments": as_text(each["function"].get("arguments", {}))} for each in calls]
+        if all(isinstance(function["name"], str) for function in functions):
+            return [{"type": "function"} | call | {"function": f} for call, f in zip(calls, functions, strict=True)]
+    except (TypeError, KeyError, AttributeError):
+        pass
+    raise SkippedRow("a tool call names no function")
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def json_cell(value: Any, name: str) -> Any:
+    """A list or an object, which a table or an attribute may hold as JSON text. None if it is empty."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise RowError(f"{name} is not valid JSON.") from None
+    return None if is_missing(value) else value or None
+
+
+def read_chat_fields(row: Row) -> ChatFields:
+    fields: ChatFields = {}
+    if tools := json_cell(row.get("tools"), "tools"):
+        if not isinstance(tools, list):
+            raise SkippedRow("tools is not a list")
+        fields["tools"] = [_tool(each) for each in tools]
+        if choice := json_cell(row.get("toolchoice"), "tool_choice"):
+            if choice not in ("auto", "none", "required") and not isinstance(choice, dict):
+                raise SkippedRow("an unknown tool_choice")
+            fields["tool_choice"] = choice
+    if isinstance(response_format := json_cell(row.get("responseformat"), "response_format"), dict):
+        if response_format.get("type") not in ("text", "json_object", "json_schema"):
+            raise SkippedRow("an unknown response_format")
+        fields["response_format"] = response_format
+    return fields
+
+
+def _tool(tool: Any) -> dict[str, Any]:
+    """A tool as it is, or else nested under `function` where it is spelled flat, as other APIs and traces do."""
+    if isinstance(tool, dict) and tool.get("type", "function") == "function":
+        if "function" not in tool:
+            flat = {key.replace("input_schema", "parameters"): value for key, value in tool.items() if key != "type"}
+            tool = {"function": flat}
+        if isinstance(tool["function"], dict) and isinstance(tool["function"].get("name"), str):
+            return {"type": "function", **tool}
+    raise SkippedRow("a tool is not a named function")
+
+
+def has_schema(fields: ChatFields) -> bool:
+    return bool(fields) and Request("", None, 1, **fields).has_schema
+
+
+def output_limit(reference_tokens: int, default: int | None) -> int:
+    """The limit for a reply that ends by itself. At its reference's own length, about half would be cut off."""
+    return max(2 * reference_tokens, default or DEFAULT_OUTPUT)
+
+
+def generated_text(replies: list[dict[str, Any]]) -> bytes:
+    """All that a model wrote for these messages: reasoning, answer and tool calls."""
+    texts = [reply.get(name) or "" for reply in replies for name in ("reasoning_content", "content")]
+    calls = [call["function"] for reply in replies for call in reply.get("tool_calls", ())]
+    return "".join([*texts, *(call["name"] + call["arguments"] for call in calls)]).encode(errors="replace")
