@@ -87,13 +87,13 @@ def browser():
         chromium.close()
 
 
-@pytest.fixture
-def visit(browser, tmp_path):
+@pytest.fixture(scope="module")
+def visit(browser, tmp_path_factory):
     """Opens a page from a file. Any console message, script error or further request fails the test."""
 
     @contextmanager
     def opened(html, fragment="", **options):
-        path = tmp_path / "results.html"
+        path = tmp_path_factory.mktemp("visit") / "results.html"
         path.write_text(html, "utf-8")
         complaints = []
         with browser.new_context(offline=True, **options) as context:
