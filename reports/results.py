@@ -289,6 +289,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     baseline: str
     workloads: int
     data: list[str]  # their names
+    loads: list[str]  # the load at which each was decided
     rows: list[StandingRow]  # best first
     verdict: Certainty  # of the first row's lead over all the others
     caveats: list[str]

@@ -12,7 +12,6 @@ from reports.text import answer, score_tables, tuning, why
 from reports.text.columns import Column, columns
 from reports.text.conclusions import (
     describe_acceptance,
-    describe_capacity,
     describe_files,
     describe_leaders,
     describe_verdict,
@@ -61,7 +60,6 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
     notes += describe_files(results)
     if any(cell.intervals for cell in results.cells):
         notes.append("Ranges are 95% intervals across repeats.")
-    notes += [f"Capacity of {c.label} on {c.data} within {c.slo}: {describe_capacity(c)}" for c in results.capacity]
     notes += describe_acceptance(results.cells)
     notes += [f"Not ranked: {label}. {reason}" for label, reason in unranked_reasons(results.cells)]
     notes += score_tables.notes(results)
@@ -78,16 +76,17 @@ def _remedy(remedy: str) -> str:
 
 
 def _answer(found: answer.Answer) -> Iterator[str]:
-    if found.parts:
+    if found.parts or found.capacities:
         yield "## Answer"
     for standing in (each for part in found.parts for each in (*part.standings, *part.further)):
-        yield escape_markdown(f"{standing.model}, {standing.hardware}. {answer.describe_standing(standing)}")
-        yield markdown_table(answer.HEADER, answer.table_rows(standing))
+        yield escape_markdown(answer.heading(standing))
+        yield markdown_table(*answer.table(standing))
     if found.caveats:
         yield _bullets(map(answer.describe_caveat, found.caveats))
     for part in found.parts:
         yield f"**{escape_markdown(answer.placed_sentence(part, found))}**"
         yield from map(escape_markdown, part.meaning)
+    yield from map(escape_markdown, found.capacities)
     for step in found.next_steps:
         yield escape_markdown(f"Next: {step.purpose}{':' if step.command else '.'}")
         if step.command:

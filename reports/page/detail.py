@@ -53,7 +53,7 @@ def _detail(cell: CellResult, path: Path, share: float) -> dict[str, Any] | None
     loaded = float(records.due.min()), float(np.fmax(records.ended, records.due).max())
     measured = formulas.span(trial, records) or loaded
     return {
-        "repeat": f"repeat {trial.repeat + 1} only" if len(cell.repeats) > 1 else "",
+        "repeat": f"charts of repeat {trial.repeat + 1}" if len(cell.repeats) > 1 else "",
         "window": trial.window,
         "distributions": _distributions(cell, records),
         "timeline": _timeline(records, rows),

@@ -13,11 +13,12 @@ from reports.grouping import group_by, listed
 from reports.metrics.resources import device_of
 from reports.results import CellResult, Results, Standing, StandingRow
 from reports.text import lone_engine
+from reports.text.conclusions import describe_capacity
 from reports.text.formatting import MISSING, counted
 
 UNNAMED = ("url", "command", "unknown")
 """These names do not say which engine it is."""
-HEADER = ("engine", "overall", "95% interval", "worst", "best", "wins")
+_HEADER = ("engine", "overall", "95% interval", "worst", "best", "wins")
 _UNSURE = {
     "one repeat": "One repeat gives no interval, so a gap may be noise. Raise --repeats.",
     "single start": "The repeats shared one server, so there is no interval across fresh ones, and a gap may be noise.",
@@ -52,6 +53,7 @@ class _Clause(NamedTuple):
 class Answer:
     parts: list[Part]
     caveats: list[Caveat]  # each only once
+    capacities: list[str]
     next_steps: list[lone_engine.Step]
 
 
@@ -64,6 +66,10 @@ def answer(results: Results, leaders: Sequence[Leaders]) -> Answer:
     return Answer(
         parts=sorted(parts, key=lambda part: not part.standings),
         caveats=_caveats(parts, results, leaders),
+        capacities=[
+            f"Capacity of {each.label} on {each.data} within {each.slo}: {describe_capacity(each)}"
+            for each in results.capacity
+        ],
         next_steps=lone_engine.next_steps(next(iter(fields.values())), results) if alone else [],
     )
 
@@ -72,22 +78,33 @@ def describe_standing(standing: Standing) -> str:
     """The heading of its picture or table."""
     name = "Output throughput" if standing.metric == "throughput" else "Median end-to-end latency"
     return (
-        f"{name}{' per GPU' if standing.per_gpu else ''}: times as fast as {name_of(baseline_of(standing), standing)}, "
-        + (f"over {standing.workloads} workloads" if standing.workloads > 1 else f"on {standing.data[0]}")
+        f"{name}{' per GPU' if standing.per_gpu else ''}: times as fast as {name_of(baseline_of(standing), standing)}"
     )
+
+
+def describe_scope(standing: Standing) -> str:
+    workloads = f"Over {standing.workloads} workloads" if standing.workloads > 1 else f"On {standing.data[0]}"
+    loads = [*dict.fromkeys(standing.loads)]
+    return f"{workloads}; load: {listed(loads, 3)}"
+
+
+def heading(standing: Standing) -> str:
+    return f"{standing.model}, {standing.hardware}. {describe_standing(standing)}. {describe_scope(standing)}"
 
 
 def baseline_of(standing: Standing) -> StandingRow:
     return next(row for row in standing.rows if row.label == standing.baseline and set(row.ratios) == {1})
 
 
-def table_rows(standing: Standing) -> Iterator[list[str]]:
-    """Under HEADER."""
+def table(standing: Standing) -> tuple[Sequence[str], list[list[str]]]:
+    """The header and the rows. With one workload, there is no best or worst."""
+    width, baseline, rows = len(_HEADER) if standing.workloads > 1 else 3, baseline_of(standing), []
     for row in standing.rows:
         interval = MISSING if row.low is None else f"{row.low:.2f} to {row.high:.2f}"
         figures = [f"{row.ratio:.2f}x", interval, f"{row.worst:.2f}x", f"{row.best:.2f}x"]
-        shown = ["baseline", "", "", ""] if row is baseline_of(standing) else figures
-        yield [name_of(row, standing), *shown, str(row.wins)]
+        shown = ["baseline", "", "", ""] if row is baseline else figures
+        rows.append([name_of(row, standing), *shown, str(row.wins)][:width])
+    return _HEADER[:width], rows
 
 
 def placed_sentence(part: Part, whole: Answer) -> str:

@@ -20,7 +20,6 @@ from reports.text import answer, score_tables, tuning
 from reports.text.columns import Column, columns
 from reports.text.conclusions import (
     describe_acceptance,
-    describe_capacity,
     describe_files,
     describe_leaders,
     recurring_warnings,
@@ -68,12 +67,12 @@ def _print_answer(console: Console, found: answer.Answer) -> None:
     """The sentences come last, since that is what stays on the screen."""
     for standing in (each for part in found.parts for each in (*part.standings, *part.further)):
         console.print()
-        heading = f"{standing.model}, {standing.hardware}. {answer.describe_standing(standing)}"
-        console.print(plain(heading, "bold"), soft_wrap=True)
-        print_table(console, _figures_table(answer.HEADER, answer.table_rows(standing)))
+        console.print(plain(answer.heading(standing), "bold"), soft_wrap=True)
+        print_table(console, _figures_table(*answer.table(standing)))
     lines = [plain(answer.describe_caveat(caveat), "yellow") for caveat in found.caveats]
     for part in found.parts:
         lines += [plain(answer.placed_sentence(part, found), "bold"), *map(plain, part.meaning)]
+    lines += [plain(capacity, "bold") for capacity in found.capacities]
     for step in found.next_steps:
         lines += [plain(f"Next: {step.purpose}{':' if step.command else '.'}")]
         lines += [plain(f"  {step.command}")] if step.command else []
@@ -184,10 +183,6 @@ def _conclusions(results: Results, by_workload: Sequence[Leaders]) -> Iterator[T
             yield from (plain(f"  {line}") for line in lines)
     yield from (plain(f"Not ranked: {label}. {reason}", "yellow") for label, reason in unranked_reasons(results.cells))
     yield from map(plain, describe_acceptance(results.cells))
-    for capacity in results.capacity:
-        yield plain(
-            f"Capacity of {capacity.label} on {capacity.data} within {capacity.slo}: {describe_capacity(capacity)}"
-        )
     agreement = results.agreement if len(results.agreement) > 1 else []  # a lone engine has nobody to agree with
     for (model, score, note), rows in group_by(agreement, lambda a: (a.model, a.score, a.note)).items():
         share = "" if score is None else f"{score:.0%}. "

@@ -16,6 +16,7 @@ from reports.metrics.intervals import single_start
 from reports.metrics.ratios import log_ratio
 from reports.metrics.resources import device_of
 from reports.results import CellResult, Certainty, Results, Standing, StandingRow, metric, value_of
+from reports.store.cell_names import describe_load
 
 Entrant = tuple[str, int | None]
 """A label and its number of GPUs."""
@@ -44,11 +45,12 @@ def standings(results: Results) -> list[Standing]:
     places = {each: place for place, each in enumerate(given)}
     found = []
     for groups in fields.values():
-        order = _in_order([cell for group in groups for cell in group], places, chosen)
+        cells = [cell for group in groups for cell in group]
+        order = _in_order(cells, places, chosen)
+        wanted = next(iter(order)) if any(_is_named(chosen, cell) for cell in cells) else None
         for path in (THROUGHPUT, LATENCY):
-            found += [
-                _standing(leads, order, chosen) for leads in _shared_workloads(contests(groups, path), path, order)
-            ]
+            shared = _shared_workloads(contests(groups, path), path, order, wanted)
+            found += [_standing(leads, order, chosen) for leads in shared]
     return found
 
 
@@ -86,17 +88,21 @@ def _in_order(
     return {each: place for place, each in enumerate(entrants)}
 
 
-def _shared_workloads(groups: Sequence[Row], path: str, order: dict[Entrant, int]) -> Iterator[list[Lead]]:
-    """For the largest set of engines that met the baseline under one load, the lead on each workload where all met.
+def _shared_workloads(
+    groups: Sequence[Row], path: str, order: dict[Entrant, int], wanted: Entrant | None
+) -> Iterator[list[Lead]]:
+    """For the largest set of engines that met under one load, the lead on each workload where all of them met.
 
-    Engines that are still without a standing then get further ones in the same way.
+    A set that holds `wanted` comes first. Engines that are still without a standing get further ones likewise.
     """
     rivals = [(members, group) for group in groups if len(members := frozenset(map(entrant, group))) > 1]
     meetings = Counter(members for members, _ in {(members, workload_key(group[0])): 0 for members, group in rivals})
     waiting = set[Entrant]().union(*meetings)
     while waiting:
-        first = min(waiting, key=order.__getitem__)
-        rows = max((each for each in meetings if first in each), key=lambda each: (len(each), meetings[each]))
+        rows = max(
+            (each for each in meetings if each & waiting),
+            key=lambda each: (wanted in each & waiting, len(each), meetings[each], -min(map(order.__getitem__, each))),
+        )
         waiting -= rows
         shared = ([cell for cell in group if entrant(cell) in rows] for members, group in rivals if members >= rows)
         by_workload = group_by(shared, lambda group: workload_key(group[0])).values()
@@ -124,6 +130,7 @@ def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | No
         baseline=first.label,
         workloads=len(leads),
         data=[cell.data for cell in baseline],
+        loads=[describe_load(cell) for cell in baseline],
         rows=[
             StandingRow(
                 label=row[0].label,

@@ -25,7 +25,7 @@ function drawDistributions(cell, color) {
 function drawTimeline({ number, due, sent, first, ended, kind, total }, colour, xaxis, shapes) {
   const width = Math.max(1, Math.min(12, 190 / number.length));
   const phases = [
-    ["Due, not yet sent", "warn", "measured", due, sent],
+    ["Due, not yet sent", "ink", "measured", due, sent],
     ["Waiting for the first token", "waiting", "measured", sent, first],
     ["Generating", colour, "measured", first, ended],
     ["Warm-up", "warm-up", "warm-up", due, ended],
@@ -73,6 +73,14 @@ function drawGauges(series, colour, xaxis, shapes) {
   }
 }
 
+// All that the table of cells says in a row, so that the page holds it only once.
+function factsOf(row) {
+  const facts = row.querySelector(".more dl").cloneNode(true);
+  const figures = [...row.querySelectorAll("td[data-value]")].map((td) => `${td.dataset.name}: ${td.firstChild.textContent}`);
+  if (figures.length) facts.prepend(element("dt", {}, "Figures"), element("dd", {}, figures.join(" · ")));
+  return facts;
+}
+
 function drawCell() {
   const { cells } = data;
   const several = (field) => cells.some((cell) => cell[field] !== cells[0][field]);
@@ -92,7 +100,7 @@ function drawCell() {
   );
   if (byId("cell-facts").shown !== id) {
     byId("cell-facts").shown = id;
-    byId("cell-facts").replaceChildren(cellRows[cells.indexOf(cell)].querySelector(".more dl").cloneNode(true));
+    byId("cell-facts").replaceChildren(factsOf(cellRows[cells.indexOf(cell)]));
   }
   byId("cell-no-records").hidden = Boolean(cell.detail);
   for (const figure of byId("cell").querySelectorAll("figure")) figure.hidden = !cell.detail;

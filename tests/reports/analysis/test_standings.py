@@ -87,6 +87,14 @@ def test_unequal_gpu_counts_meet_per_gpu_and_only_in_throughput(make, engine):
     assert (latency.per_gpu, latency.hardware, [*rows(latency)]) == (False, "2 x GPU", ["pair", "two"])
 
 
+def test_the_largest_set_of_rivals_comes_first_unless_the_chosen_baseline_is_elsewhere(make, engine):
+    few = [each for label in "ab" for each in engine(label, 1, planned_requests=5)]
+    results = make.results(few + [each for label in "cde" for each in engine(label, 1)], **in_order(*"abcde"))
+    assert [each.baseline for each in results.standings] == ["c", "a", "c", "a"]
+    results.run.baseline = "b"
+    assert [each.baseline for each in standings(results)] == ["b", "c", "b", "c"]
+
+
 @pytest.mark.parametrize(
     ("changes", "verdict"), [({"starts": [1]}, "one repeat"), ({"server": {"start_id": "same"}}, "single start")]
 )
