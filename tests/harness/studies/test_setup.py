@@ -9,11 +9,13 @@ from engines import catalog
 from engines.spec import Adapter, Conditions, Engine, Launch
 from harness.errors import InputError
 from harness.job.pace import Pace, has_fallen_behind
+from harness.plan.planner import make_plan
 from harness.studies.tune.setup import objective_of, set_up
 from harness.studies.tune.space import _usable, parse_space
 from harness.studies.tune.tuned_suite import write_tuned_suite
 from harness.suite.file import read_suite
 from harness.suite.validate import to_suite
+from reports.errors import ReportError
 from workloads.request import Load
 
 BATCH = {"data": "in_out_1024_128", "rate_type": "throughput", "requests": 256}
@@ -160,3 +162,12 @@ def test_only_a_trial_under_half_the_leaders_speed_is_ended(slowdown, ends, at_o
     load, pace = Load(rate_type="throughput", concurrency=at_once, requests=64), Pace(at_once / 4, 4)
     times = [tenth / 10 for tenth in range(int(10 * 4 * slowdown * 64 / at_once))]
     assert any(has_fallen_behind(pace, load, int(now / (4 * slowdown)) * at_once, now) for now in times) == ends
+
+
+def test_a_baseline_is_checked_before_a_start_and_is_no_part_of_what_is_measured():
+    run = make_plan(suite(engines=["vllm", "sglang"], baseline="sglang"), "harness run", dry_run=True).run
+    assert (run.baseline, run.suite.later) == ("sglang", {})
+    with pytest.raises(ReportError, match=r"Choose from 'vllm'\.$"):
+        make_plan(suite(engines="vllm", baseline="vllm-tuned"), "harness run", dry_run=True)
+    with pytest.raises(ReportError, match="Choose from 'vllm', 'vllm-tuned'"):
+        planned(engines="vllm", baseline="sglang")

@@ -22,6 +22,7 @@ def test_a_tuning_that_is_killed_resumes_and_confirms_its_gain(harness):
     tune = words(
         harness, "--itl-ms {itl}", "--space", "itl=20,broken-s3cr3t,1", "--tag", "best", "--data", "in_out_16_24"
     )
+    tune = [*tune, "--baseline", "sim-tuned"]
     process = subprocess.Popen(harness.argv(*tune), cwd=harness.folder, stdout=subprocess.DEVNULL)
     harness.wait_for(lambda: any(harness.folder.glob("results/runs/*/steps/0002/attempts/*.finished")))
     process.send_signal(signal.SIGKILL)
@@ -40,6 +41,7 @@ def test_a_tuning_that_is_killed_resumes_and_confirms_its_gain(harness):
     assert 1 < tuning["gain"]["low"] < tuning["gain"]["ratio"] < tuning["gain"]["high"]
     assert "Confirmed: itl=1" in output and "--itl-ms 1" in tuning["command"]
     assert [(cell["label"], len(cell["repeats"])) for cell in results["cells"]] == [("sim", 2), ("sim-tuned", 2)]
+    assert results["standings"][0]["baseline"] == "sim-tuned"
     [step] = harness.folder.glob("results/runs/*/steps/0001/run.json")
     assert json.loads(step.read_text())["seed"] != results["run"]["seed"] and results["run"]["tag"] == "best"
 
