@@ -12,7 +12,10 @@ OWN = {
     "attention": Setting(str, ("auto", "triton", "sdpa")),
     "megakernel": Setting(str, ("auto", "on", "off")),
     "profile": Setting(str),
+    "all_reduce": Setting(str, ("auto", "nccl", "peer")),
+    "share_gpu": Setting(bool),
 }
+SHARED_GPU = "The ranks took turns on one GPU, which checks their results and says nothing about their speed."
 WITHOUT_PREFIX_CACHE = ("int4", "int2")
 FLAGS: Table = {
     "dtype": "--dtype",
@@ -28,7 +31,8 @@ FLAGS: Table = {
     "speculative": "--speculative",
     "quantization": choice("--quantization", "fp8", "awq"),
     "kv_cache": choice("--kv-cache", "fp8", *WITHOUT_PREFIX_CACHE),
-    **{key: f"--{key}" for key in OWN},
+    **{key: f"--{key.replace('_', '-')}" for key in OWN},
+    "share_gpu": {True: ("--share-gpu",), False: ()},
 }
 METRICS = metric_names("llmeng") | {key: f"llmeng:{key}_total" for key in ("draft_tokens", "accepted_tokens")}
 
@@ -54,7 +58,9 @@ def launch(engine: Engine, site: Site) -> Launch:
     )
     command, check = ((site.python, "-P", "-m", each, *words) for each in ("engines.llmeng", "engines.llmeng.check"))
     check += ("--needs-prefix-cache",) if engine.settings.get("prefix_cache") else ()
-    return Launch(commands=(command,), served_name=name, effective=effective, reads=reads, check=check)
+    caveat = SHARED_GPU if effective.get("share_gpu") else None
+    effective |= {"gpus": 1} if caveat else {}
+    return Launch(commands=(command,), served_name=name, effective=effective, reads=reads, check=check, caveat=caveat)
 
 
 ADAPTER = Adapter(

@@ -133,18 +133,19 @@ def main(channel: Channel) -> None:
         from engines.llmeng.parallel.leader import Followers, Leader
 
         followers = Followers(start, channel.send) if start.settings.tensor_parallel > 1 else None
-        settings, (runner, *drafts) = load_runners(start.settings, start.config, Path(start.folder))
+        settings, runners = load_runners(start.settings, start.config, Path(start.folder))
     except ModuleNotFoundError as error:
         channel.send(Refused(f"{error.name} is not installed; in the checkout, run: pip install '.[llmeng]'"))
         return
     except StartError as error:
         channel.send(Refused(str(error)))
         return
-    pool = BlockPool(runner.cache.blocks, runner.cache.block_size)
+    pool = BlockPool(runners[0].cache.blocks, runners[0].cache.block_size)
+    target, *drafts = (Leader(each, followers, model) if followers else each for model, each in enumerate(runners))
     grammars = Grammars(Path(start.folder), start.config)
     grammars.index_vocabulary()
     gc.freeze()  # A full collection that walks torch's objects would stall every stream.
-    with profiled(Leader(runner, followers) if followers else runner, settings.profile) as executor:
+    with profiled(target, settings.profile) as executor:
         channel.send(Ready(settings, pool.count * pool.block_size))
         run(make_engine(settings, pool, executor, *drafts, grammars=grammars), channel)
 

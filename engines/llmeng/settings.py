@@ -45,6 +45,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     speculative: str = "none"  # or ngram:TOKENS, or draft:TOKENS:MODEL
     forced_acceptance: float | None = None
     tensor_parallel: int = 1
+    share_gpu: bool = False
+    all_reduce: str = "auto"  # in effect, also gloo
+    peer_tokens: int = 0  # in the largest step that sums through peer memory
+    all_reduce_us: dict[str, dict[int, float]] = {}  # as timed at start-up, by method and tokens
     nnodes: int = 1
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
@@ -92,7 +96,7 @@ def _speculation(text: str) -> str:
 def parse_flags(arguments: list[str]) -> Settings:
     parser = _Parser(
         prog="python -P -m engines.llmeng",
-        description="Serve a Llama, Mistral or Qwen model over the OpenAI API. Set LLMENG_API_KEY to require a key.",
+        description="Serve a language model over the OpenAI API. Set LLMENG_API_KEY to require a key.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -122,6 +126,8 @@ def parse_flags(arguments: list[str]) -> Settings:
         "--forced-acceptance", type=float, metavar="RATE", help="accept this share of guesses, right or not: for timing"
     )
     add("--tensor-parallel", type=_count, metavar="RANKS", help="split the model over so many GPUs or processes")
+    add("--share-gpu", action="store_true", help="all ranks take turns on one GPU: to check results, not for speed")
+    add("--all-reduce", choices=("auto", "nccl", "peer"), help="for small steps; auto times both at start-up")
     add("--nnodes", type=_count, help="machines that share the ranks equally (default 1)")
     add("--node-rank", type=int, help="this machine's number; node 0 serves the API (default 0)")
     add("--master-addr", help="node 0's address, where the ranks meet (default 127.0.0.1)")

@@ -1,14 +1,18 @@
 """Which features work together."""
 
+import math
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from engines.llmeng.awq.config import GROUPS
 from engines.llmeng.config import ModelConfig, find_model, read_config
 from engines.llmeng.settings import PACKED_CACHES, Settings, StartError
 
 SPECULATION = "--speculative"
-DRAFT = "a draft model"
+SHARED_GPU = "--share-gpu"
+NODES = "--nnodes"
+NCCL, PEER = "--all-reduce nccl", "--all-reduce peer"
 PARALLEL = "--tensor-parallel"
 HYBRID = "Qwen3.5"
 AWQ = "AWQ"
@@ -19,11 +23,13 @@ EXPERTS = "a mixture of experts"
 
 PACKED_HEAD_SIZES = (32, 64, 128)
 CLASHES = [
-    (DRAFT, PARALLEL),
+    (SHARED_GPU, NCCL),  # NCCL refuses ranks on one GPU.
+    (SHARED_GPU, NODES),
+    (PEER, NODES),
     (SPECULATION, HYBRID),  # A wrong guess cannot be taken out of a recurrent state.
     (PARALLEL, HYBRID),
-    *((AWQ, other) for other in (PARALLEL, EXPERTS, HYBRID)),
-    *((PACKED_CACHE, other) for other in (MEGAKERNEL, PARALLEL, SPECULATION, HYBRID, WINDOWS)),
+    *((AWQ, other) for other in (EXPERTS, HYBRID)),
+    *((PACKED_CACHE, other) for other in (MEGAKERNEL, SPECULATION, HYBRID, WINDOWS)),
 ]
 
 
@@ -31,7 +37,10 @@ def check_features(settings: Settings, config: ModelConfig) -> None:
     stored = config.quantization.method
     used = {
         SPECULATION: settings.draft_tokens,
-        DRAFT: settings.draft_model,
+        SHARED_GPU: settings.share_gpu,
+        NODES: settings.nnodes > 1,
+        NCCL: settings.all_reduce == "nccl",
+        PEER: settings.all_reduce == "peer",
         PARALLEL: settings.tensor_parallel > 1,
         AWQ: "awq" in (stored, settings.quantization),
         PACKED_CACHE: settings.kv_cache in PACKED_CACHES,
@@ -43,6 +52,9 @@ def check_features(settings: Settings, config: ModelConfig) -> None:
     for one, other in CLASHES:
         if used[one] and used[other]:
             raise StartError(f"{one} is not supported together with {other}; go without one of them")
+    for option in (SHARED_GPU, NCCL, PEER):
+        if used[option] and not used[PARALLEL]:
+            raise StartError(f"{option} needs several ranks; add {PARALLEL} 2, or leave it out")
     if stored != "none" and settings.quantization not in ("auto", stored):
         raise StartError(
             f"{settings.model} is already quantized, with {stored}; "
@@ -52,12 +64,14 @@ def check_features(settings: Settings, config: ModelConfig) -> None:
         raise StartError(f"{settings.model} is not an AWQ checkpoint; write one with python -P -m engines.llmeng.awq")
     if used[PACKED_CACHE] and config.head_dim not in PACKED_HEAD_SIZES:
         raise StartError(f"{PACKED_CACHE} needs a head size in {PACKED_HEAD_SIZES}; go without it")
-    _check_split(config, settings.tensor_parallel)
+    _check_split(config, settings.tensor_parallel, awq=bool(used[AWQ]))
 
 
 def check_limits(settings: Settings, config: ModelConfig) -> None:
     if settings.device == "cpu" and (settings.attention == "triton" or settings.megakernel == "on"):
         raise StartError("--attention triton and --megakernel on need a CUDA device; leave them at auto")
+    if settings.device == "cpu" and (settings.share_gpu or settings.all_reduce != "auto"):
+        raise StartError("--share-gpu and --all-reduce need a CUDA device; leave them out")
     if settings.dtype == "float16" and config.overflows_float16:
         raise StartError("this model's activations overflow float16; use --dtype bfloat16")
     if settings.max_context > config.max_positions:
@@ -86,13 +100,18 @@ def read_draft(name: str, settings: Settings, target: ModelConfig, *, with_weigh
     return config, folder
 
 
-def _check_split(config: ModelConfig, ranks: int) -> None:
+def _check_split(config: ModelConfig, ranks: int, *, awq: bool) -> None:
+    group = min(GROUPS) if awq and ranks > 1 else 1
+
     def splits(count: int) -> bool:
+        if count > 1 and math.gcd(config.mlp, config.heads * config.head_dim) % (count * group):
+            return False
         whole_keys = config.kv_heads % count == 0 or count % config.kv_heads == 0
-        return whole_keys and config.heads % count == 0 and config.mlp % count == 0
+        return whole_keys and config.heads % count == 0
 
     if not splits(ranks):
         raise StartError(
             f"--tensor-parallel {ranks} cannot split {config.heads} heads, {config.kv_heads} key-value heads and "
-            f"an MLP of {config.mlp}; use {' or '.join(str(n) for n in range(1, config.heads + 1) if splits(n))}"
+            f"an MLP of {config.mlp}{f' into whole groups of {group}' if awq else ''}; "
+            f"use {' or '.join(str(n) for n in range(1, config.heads + 1) if splits(n))}"
         )

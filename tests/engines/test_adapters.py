@@ -119,6 +119,14 @@ def test_llmeng_splits_and_speculates(plan):
     assert drafting.reads == ("/models/small",)
 
 
+def test_llmengs_ranks_on_one_gpu_ask_for_one_and_carry_a_caveat(plan):
+    apart = plan("llmeng", {"tensor_parallel": 2, "all_reduce": "peer", "share_gpu": False})
+    shared = plan("llmeng", {"tensor_parallel": 2, "share_gpu": True})
+    assert "--all-reduce peer" in line(apart) and "--share-gpu" in line(shared) and "--share-gpu" not in line(apart)
+    assert (apart.caveat, apart.effective.get("gpus")) == (None, None)
+    assert "took turns" in shared.caveat and shared.effective["gpus"] == 1
+
+
 def test_flags_follow_the_installed_version(plan):
     assert "sglang.launch_server" in line(plan("sglang", version="0.5.16"))
     assert line(plan("vllm", version="0.26.0")).startswith("python3 -m vllm.entrypoints.cli.main serve")

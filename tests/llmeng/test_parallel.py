@@ -1,93 +1,44 @@
 """Tensor parallelism on gloo, with real processes on loopback."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
-import time
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import requests
 import torch
 from safetensors.torch import load_file, save_file
+from torch import distributed
 
+from engines.llmeng.batch import Chunk
 from engines.llmeng.config import read_config
-from engines.llmeng.loading.runners import load_runners
-from engines.llmeng.messages import Generate, Sampling, Start
-from engines.llmeng.model.checkpoint import Checkpoint, random_source
-from engines.llmeng.model.matrices import WeightFormat
+from engines.llmeng.loading import runners
+from engines.llmeng.messages import Sampling, Start
+from engines.llmeng.model.checkpoint import Checkpoint
 from engines.llmeng.model.weights import Reader, build_weights
+from engines.llmeng.parallel import choice, leader, peer_memory
 from engines.llmeng.parallel.follower import connect
 from engines.llmeng.parallel.leader import Followers
 from engines.llmeng.parallel.peers import Hello, fingerprint
 from engines.llmeng.parallel.shards import Shard
 from engines.llmeng.settings import Settings, StartError, parse_flags
-from engines.llmeng.support import check_features
-
-SIZES = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
-DENSE = {"model_type": "qwen2", **SIZES, **HEADS}
-EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-MOE = DENSE | EXPERTS | {"num_key_value_heads": 1, "tie_word_embeddings": True}
-PLAIN = WeightFormat(torch.float32, "cpu")
-PROMPTS = [[5, 6, 7, 8] * 7, [256, 1], list(range(120, 141))]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
-
-
-@pytest.fixture
-def save(tmp_path, byte_tokenizer):
-    def save(config):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        byte_tokenizer.save(str(tmp_path / "tokenizer.json"))
-        tensors, fill = {}, random_source("cpu")
-
-        def record(name, tensor):
-            fill(name, tensor)
-            tensors[name] = tensor.contiguous().clone()
-
-        build_weights(read_config(tmp_path), Reader(record, PLAIN), 1)
-        save_file(tensors, tmp_path / "model.safetensors")
-        return tmp_path
-
-    return save
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def eventually(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@contextmanager
-def cluster(folder, nodes, *flags):
-    """The URL, and each node's process."""
-    port, meeting = free_port(), ["--nnodes", nodes, "--master-port", free_port()] if nodes > 1 else []
-    common = ["--model", folder, "--device", "cpu", "--port", port, "--tensor-parallel", 2, *meeting, *flags]
-    with ExitStack() as stack:
-        processes = []
-        for node in range(nodes):
-            line = [sys.executable, "-P", "-m", "engines.llmeng", *map(str, common), "--node-rank", str(node)]
-            processes.append(stack.enter_context(subprocess.Popen(line, env=ENVIRONMENT)))
-            stack.callback(processes[-1].terminate)
-
-        def listening():
-            assert all(process.poll() is None for process in processes)
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        eventually(listening)
-        yield f"http://127.0.0.1:{port}", processes
+from engines.llmeng.support import check_features, check_limits
+from tests.llmeng.ranks import (
+    CASES,
+    DENSE,
+    GEMMA,
+    MOE,
+    PLAIN,
+    PROMPTS,
+    WORDS,
+    accepted_share,
+    cluster,
+    errors_against_one_rank,
+    eventually,
+    free_port,
+    save,
+)
 
 
 def gone(process):
@@ -97,27 +48,19 @@ def gone(process):
         return True
 
 
-@pytest.mark.parametrize(
-    ("config", "nodes", "flags"),
-    [(DENSE, 1, ["--max-batch-tokens", 16]), (MOE, 2, ["--speculative", "ngram"])],
-    ids=["one node", "two nodes"],
-)
-def test_two_ranks_give_one_ranks_tokens_and_fail_together(save, generate, byte_tokenizer, config, nodes, flags):
-    folder = save(config)
-    settings, (runner,) = load_runners(Settings(model="", device="cpu"), read_config(folder), folder)
-    asked = [Generate(n, prompt, 24, Sampling(logprobs=0), score_prompt=True) for n, prompt in enumerate(PROMPTS)]
-    expected, _ = generate(runner, settings, asked, runner.cache.blocks, runner.cache.block_size)
-
-    with cluster(folder, nodes, *flags) as (url, processes):
-        body = {"temperature": 0, "max_tokens": 24, "ignore_eos": True, "logprobs": 0, "echo": True}
-        choices = requests.post(url + "/v1/completions", json={"prompt": PROMPTS, **body}).json()["choices"]
-        for choice, tokens in zip(choices, expected, strict=True):
-            logprobs = [each.chosen for each in tokens[0].prompt_logprobs + [token.logprobs for token in tokens]]
-            assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(logprobs, abs=1e-4)
-            assert choice["text"].endswith(byte_tokenizer.decode([token.id for token in tokens])[4:])
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_match_one_and_fail_together(case, tmp_path, generate):
+    config, kv_cache, speculative = CASES[case]
+    folder, nodes = save(config, tmp_path), 2 if "experts" in case else 1
+    flags = ["--device", "cpu", "--max-batch-tokens", 48, "--kv-cache", kv_cache]
+    with cluster(folder, nodes, *flags, "--speculative", speculative.format(folder)) as (url, processes):
+        errors = errors_against_one_rank(url, folder, kv_cache, generate, 24)
+        assert errors.median() < 1e-4
+        assert errors.max() < (1e-4 if kv_cache == "auto" else 0.02)  # A last bit can flip a code.
+        assert "draft" not in case or accepted_share(url) == 1  # It drafts for itself.
         biased = {"prompt": PROMPTS[0], "max_tokens": 9, "logit_bias": {"64": 100}}
-        assert requests.post(url + "/v1/completions", json=biased).json()["choices"][0]["text"] == "a" * 9
-        assert ("llmeng:accepted_tokens_total" in requests.get(url + "/metrics").text) == ("ngram" in flags)
+        assert requests.post(url + "/v1/completions", json=biased).json()["choices"][0]["text"] == WORDS[64] * 9
+        assert requests.get(url + "/version").json()["settings"]["all_reduce"] == "gloo"
 
         family = [each for process in processes for each in psutil.Process(process.pid).children(recursive=True)]
         listeners = {c.laddr.ip for each in family for c in each.net_connections() if c.status == psutil.CONN_LISTEN}
@@ -129,8 +72,8 @@ def test_two_ranks_give_one_ranks_tokens_and_fail_together(save, generate, byte_
         eventually(lambda: all(map(gone, family)), 60)
 
 
-def test_a_node_with_other_weights_is_refused(save):
-    folder = save(DENSE)
+def test_a_node_with_other_weights_is_refused(tmp_path):
+    folder = save(DENSE, tmp_path)
     config, ours = read_config(folder), fingerprint(folder)
     tensors = load_file(folder / "model.safetensors")
     (tuned := folder / "tuned").mkdir()
@@ -142,21 +85,21 @@ def test_a_node_with_other_weights_is_refused(save):
     settings = Settings(model="", device="cpu", tensor_parallel=2, nnodes=2, master_port=free_port())
     with ThreadPoolExecutor() as pool:
         joining = pool.submit(Followers, Start(settings, config, str(folder)), print)
-        with (leader := connect(settings)).socket:
-            leader.send(Hello(1, 2, "cpu", config, fingerprint(tuned)))
+        with (first := connect(settings)).socket:
+            first.send(Hello(1, 2, "cpu", config, fingerprint(tuned)))
             with pytest.raises(StartError, match="rank 1 has other weights"):
                 joining.result()
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_the_shards_make_up_the_model(save, ranks):
-    folder = save(DENSE)
+def test_the_shards_make_up_the_model(tmp_path, ranks):
+    folder = save(DENSE, tmp_path)
     config = read_config(folder)
     whole = build_weights(config, Reader(Checkpoint(folder), PLAIN), 1)
     for rank in range(ranks):
         shard = Shard(config, rank, ranks)
         own = build_weights(shard.config, Reader(shard.source(folder), PLAIN), 1, shard.head_rows)
-        queries, keys, values = whole.layers[1].qkv.values.split([32, 16, 16])
+        queries, keys, values = whole.layers[1].qkv.values.split([256, 128, 128])
         key_heads = [each.chunk(2)[rank * 2 // ranks] for each in (keys, values)]
         assert torch.equal(own.layers[1].qkv.values, torch.cat([queries.chunk(ranks)[rank], *key_heads]))
         assert torch.equal(own.layers[1].down.values, whole.layers[1].down.values.chunk(ranks, dim=1)[rank])
@@ -168,11 +111,80 @@ def test_the_shards_make_up_the_model(save, ranks):
     ("flags", "message"),
     [
         ("--tensor-parallel 3", "use 1 or 2 or 4"),
-        ("--tensor-parallel 2 --speculative draft:3:m", "a draft model is not supported together"),
+        ("--tensor-parallel 2 --quantization awq --dummy-weights", "into whole groups of 32; use 1$"),
+        ("--share-gpu", "needs several ranks"),
+        ("--tensor-parallel 2 --share-gpu --all-reduce nccl", "not supported together"),
+        ("--tensor-parallel 2 --nnodes 2 --all-reduce peer", "not supported together"),
+        ("--tensor-parallel 2 --all-reduce peer --device cpu", "need a CUDA device"),
         ("--nnodes 2", "a multiple of --nnodes"),
         ("--tensor-parallel 2 --nnodes 2 --node-rank 2", "--node-rank from 0"),
     ],
 )
 def test_splits_that_cannot_work_are_refused(make_config, flags, message):
+    def check():
+        check_features(settings := parse_flags(["--model", "m", *flags.split()]), make_config())
+        check_limits(settings, make_config())
+
     with pytest.raises(StartError, match=message):
-        check_features(parse_flags(["--model", "m", *flags.split()]), make_config())
+        check()
+
+
+@pytest.mark.parametrize(("peer", "tokens"), [((9, 1, 1), 0), ((1, 9, 1), 1), ((1, 1, 5), 4), ((1, 1, 1), 16)])
+def test_peer_memory_is_used_up_to_the_first_size_at_which_it_is_no_faster(peer, tokens):
+    assert choice.faster_up_to(dict(zip((1, 4, 16), peer, strict=True)), {1: 5, 4: 5, 16: 5}) == tokens
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_ranks.py runs the compiled kernel")
+def test_sums_through_peer_memory_between_two_processes(tmp_path, triton_ops, monkeypatch):
+    """The kernel runs in Triton's interpreter, and shared memory stands in for the GPUs'."""
+    from engines.llmeng.cuda.kernels import layers, peers  # noqa: F401 (once, for both processes)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(peer_memory, "PROGRAMS", 2)
+    monkeypatch.setattr(choice, "SIZES", (1, 3))
+    memory = torch.zeros(2, 2000).share_memory_()
+    monkeypatch.setattr(peer_memory, "map_everywhere", lambda size, _: list(memory[:, :size]))
+    folders = [save(config, tmp_path / config["model_type"]) for config in (GEMMA, MOE)]
+    steps = [
+        [Chunk(range(7), 0, [0], 0, Sampling())],
+        [Chunk([9], 7, [0], 0, Sampling()), Chunk([1, 2], 0, [1], 1, Sampling())],
+    ]
+
+    def logits(folder, rank=0, ranks=1):
+        asked = Settings(model="", device="cpu", tensor_parallel=ranks, max_running=2)
+        _, (runner,) = runners.load_runners(asked, read_config(folder), folder, rank)
+        return runner, torch.cat([runner.compute(batch)[1] for batch in steps])
+
+    def run(rank):
+        torch.set_num_threads(1)
+        distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
+        own = choice.connect_checked(5, 128, norm := torch.ones(128))
+        assert all(each[3] > 0 for each in choice.time_both(own, norm, "gloo", graphs=False).values())
+        own.gathers = True
+        monkeypatch.setattr(runners, "choose_all_reduce", lambda settings, _: (settings, own))
+        for folder, exact in zip(folders, expected, strict=True):
+            runner, ours = logits(folder, rank, 2)
+            assert torch.allclose(ours, exact, atol=1e-4)
+
+        distributed.barrier()
+        if rank == 0:  # The other rank never comes.
+            own.patience = 3
+            monkeypatch.setattr(leader, "leave", pytest.fail)
+            with pytest.raises(pytest.fail.Exception, match="waited too long"):
+                leader.Leader(runner, SimpleNamespace(peers={}), 0).launch(steps[1][:1])()
+        distributed.barrier()
+        with pytest.raises(StartError, match="differs from gloo's"):  # Both have been told.
+            choice.connect_checked(5, 128, norm)
+
+    expected = [logits(folder)[1] for folder in folders]
+    processes = [multiprocessing.get_context("fork").Process(target=run, args=[rank], daemon=True) for rank in (0, 1)]
+    for process in processes:
+        process.start()
+    try:
+        eventually(
+            lambda: any(each.exitcode for each in processes) or not any(each.is_alive() for each in processes), 200
+        )
+        assert [process.exitcode for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()

@@ -22,15 +22,16 @@ BLOCK_SIZE = {"cpu": 16, "cuda": 64}
 def weight_format(settings: Settings, config: ModelConfig) -> WeightFormat:
     """`config` is that of one rank."""
     dtype, device, (method, group) = getattr(torch, settings.dtype), settings.device, config.quantization
+    split_widths = (config.mlp, config.heads * config.head_dim, config.experts.shared_mlp if config.experts else 0)
+    own_group = group  # A rank's columns may start inside a stored group.
+    if group and settings.tensor_parallel > 1:
+        own_group = math.gcd(group, *split_widths)
     if method == "awq":
-        return Awq(dtype, device, group)
+        return Awq(dtype, device, own_group, group // own_group)
     if method == "fp8":
-        split_widths = (config.mlp, config.heads * config.head_dim, config.experts.shared_mlp if config.experts else 0)
-        if group and settings.tensor_parallel > 1:  # A rank's columns may start inside a block.
-            group = math.gcd(group, *split_widths)
         hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
-        aligned = math.gcd(config.hidden, *split_widths) % 16 == 0 and group % 32 == 0
-        return Fp8(dtype, device, group, rounds_inputs=hopper and aligned and dtype.itemsize == 2)
+        aligned = math.gcd(config.hidden, *split_widths) % 16 == 0 and own_group % 32 == 0
+        return Fp8(dtype, device, own_group, rounds_inputs=hopper and aligned and dtype.itemsize == 2)
     return WeightFormat(dtype, device)
 
 

@@ -23,6 +23,7 @@ from engines.llmeng.loading.formats import cache_format, weight_format
 from engines.llmeng.model.cache import CacheFormat
 from engines.llmeng.model.matrices import WeightFormat
 from engines.llmeng.model.weights import Weights
+from engines.llmeng.parallel.peer_memory import PeerMemory
 from engines.llmeng.parallel.shards import over_ranks
 from engines.llmeng.settings import Settings, StartError
 
@@ -42,7 +43,7 @@ def triton_ops(weights: WeightFormat, cache: CacheFormat, max_rows: int, *, page
 
 
 def load_cuda_runner(
-    settings: Settings, config: ModelConfig, weights: Weights, blocks: int
+    settings: Settings, config: ModelConfig, weights: Weights, blocks: int, peers: PeerMemory | None = None
 ) -> tuple[Settings, CudaRunner]:
     paged = _has_paged_attention(settings, config)
     eager = settings.eager or not paged  # SDPA needs each sequence's length on the host.
@@ -52,7 +53,7 @@ def load_cuda_runner(
     settings = replace(settings, attention="triton" if paged else "sdpa", eager=eager)
     torch.cuda.empty_cache()  # of what loading used
     cache = layout.allocate(blocks, "cuda")
-    ops = over_ranks(triton_ops(stored, layout, settings.max_rows, paged=paged), settings.tensor_parallel)
+    ops = over_ranks(triton_ops(stored, layout, settings.max_rows, paged=paged), settings.tensor_parallel, peers)
     runner = CudaRunner(ops, weights, cache, settings)
     forced = settings.megakernel == "on"
     try:

@@ -20,6 +20,8 @@ def count_blocks(settings: Settings, models: list[ModelConfig]) -> int:
     """As many as fit beside the weights and a step's activations, and no more than the running sequences can fill."""
     if settings.device == "cuda":
         free, total = torch.cuda.mem_get_info()
+        if settings.share_gpu:
+            free, total = free // settings.local_ranks, total // settings.local_ranks
         allowed = min(free - GPU_OVERHEAD, settings.memory_fraction * total)
     else:
         memory = psutil.virtual_memory()

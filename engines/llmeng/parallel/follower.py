@@ -59,8 +59,8 @@ def follow(rank: int, start: Start) -> None:
             leave(f"no welcome from rank 0 in {JOIN_TIMEOUT_S} s; check that --master-port is not another program's")
         assert isinstance(welcome, Welcome)
         store = reach_store(leader.socket.getpeername()[0], welcome.store_port)
-        join(store, rank, ranks, device, leader.socket.getsockname()[0])
-        _, (runner,) = load_runners(welcome.settings, start.config, Path(start.folder), rank)
+        join(store, rank, welcome.settings, device, leader.socket.getsockname()[0])
+        _, runners = load_runners(welcome.settings, start.config, Path(start.folder), rank)
     except StartError as error:
         leader.send(Refused(f"rank {rank}: {error}"))
         threading.Event().wait()  # Rank 0 gives the reason and ends; leaving first would hide it behind a lost rank.
@@ -68,11 +68,13 @@ def follow(rank: int, start: Start) -> None:
     wait = None
     while isinstance(message := inbox.get(), Run | Constrain):
         if isinstance(message, Constrain):
-            runner.constrain(message.constraints)
-            continue
-        earlier, wait = wait, runner.launch(message.batch)
-        if earlier:
-            earlier()
+            runners[0].constrain(message.constraints)
+        elif message.model:
+            runners[message.model].launch(message.batch)
+        else:
+            earlier, wait = wait, runners[0].launch(message.batch)
+            if earlier:
+                earlier()
 
 
 def end_with_parent() -> None:

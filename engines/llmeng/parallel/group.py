@@ -21,8 +21,14 @@ def claim_device(settings: Settings, rank: int) -> str:
     device, local = choose_device(settings), settings.local_ranks
     if device == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // local))
+    elif settings.share_gpu:
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+        torch.cuda.set_device(0)
     elif (gpus := torch.cuda.device_count()) < local:
-        raise StartError(f"--tensor-parallel {settings.tensor_parallel} needs {local} GPUs here, and torch sees {gpus}")
+        raise StartError(
+            f"--tensor-parallel {settings.tensor_parallel} needs {local} GPUs here, and torch sees {gpus}; "
+            "lower it, or only to check results add --share-gpu"
+        )
     else:
         torch.cuda.set_device(rank % local)
     return device
@@ -41,7 +47,7 @@ def reach_store(address: str, port: int) -> TCPStore:
     return TCPStore(address, port, timeout=TIMEOUT)
 
 
-def join(store: TCPStore, rank: int, ranks: int, device: str, address: str) -> None:
+def join(store: TCPStore, rank: int, settings: Settings, device: str, address: str) -> None:
     """Collectives use the interface that has `address`, unless the environment names one."""
     if address.startswith("127."):  # The loopback interface lists only one of its addresses.
         address = "127.0.0.1"
@@ -49,5 +55,7 @@ def join(store: TCPStore, rank: int, ranks: int, device: str, address: str) -> N
         if any(each.address == address for each in known):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    backend = "nccl" if device == "cuda" else "gloo"
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=TIMEOUT)
+    backend = "nccl" if device == "cuda" and not settings.share_gpu else "gloo"
+    distributed.init_process_group(
+        backend, store=store, rank=rank, world_size=settings.tensor_parallel, timeout=TIMEOUT
+    )

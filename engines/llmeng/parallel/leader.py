@@ -9,10 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engines.llmeng.batch import Batch, Constraints, Executor, Sampled
+from engines.llmeng.batch import Batch, Constraints, Sampled
 from engines.llmeng.messages import Refused, Start, frame
+from engines.llmeng.model.runner import Runner
 from engines.llmeng.parallel.group import claim_device, join, open_store
 from engines.llmeng.parallel.nodes import start_ranks
+from engines.llmeng.parallel.peer_memory import TOO_LATE
 from engines.llmeng.parallel.peers import (
     JOIN_TIMEOUT_S,
     Constrain,
@@ -24,6 +26,7 @@ from engines.llmeng.parallel.peers import (
     fingerprint,
     leave,
 )
+from engines.llmeng.parallel.shards import ShardedProducts
 from engines.llmeng.settings import Settings, StartError
 
 
@@ -47,7 +50,7 @@ class Followers:
         store = open_store(address)
         for peer in self.peers.values():
             peer.send(Welcome(settings, store.port))
-        join(store, 0, ranks, device, address)
+        join(store, 0, settings, device, address)
 
     def _gather(self, listener: socket.socket, own: Hello, refuse: Callable[[Refused], None]) -> None:
         def deliver(message: Message) -> None:
@@ -85,20 +88,33 @@ class Followers:
 
 
 class Leader:
-    """An executor that has every rank run each batch."""
+    """An executor that has every rank run each batch. `model` is the runner's place among a rank's."""
 
-    def __init__(self, executor: Executor, followers: Followers) -> None:
-        self.overlaps = executor.overlaps
-        self._executor = executor
+    def __init__(self, runner: Runner, followers: Followers, model: int) -> None:
+        assert isinstance(runner.ops.products, ShardedProducts)
+        self.overlaps = runner.overlaps
+        self._runner = runner
         self._followers = followers
+        self._model = model
+        self._peers = None if model else runner.ops.products.peers  # A draft's failure shows in the next step.
 
     def launch(self, batch: Batch) -> Callable[[], Sampled]:
-        self._tell(frame(Run(batch)))
-        return self._executor.launch(batch)
+        self._tell(frame(Run(batch, self._model)))
+        wait = self._runner.launch(batch)
+        if not self._peers:
+            return wait
+        late = self._runner.download([self._peers.late])
+
+        def checked() -> Sampled:
+            if late()[0]:
+                leave(TOO_LATE)
+            return wait()
+
+        return checked
 
     def constrain(self, constraints: Constraints) -> None:
         self._tell(frame(Constrain(constraints)))
-        self._executor.constrain(constraints)
+        self._runner.constrain(constraints)
 
     def _tell(self, message: bytes) -> None:
         for peer in self._followers.peers.values():

@@ -38,6 +38,7 @@ class Welcome(msgspec.Struct, tag=True, array_like=True):
 
 class Run(msgspec.Struct, tag=True, array_like=True):
     batch: list[Chunk]
+    model: int = 0  # 1 for the draft
 
 
 class Constrain(msgspec.Struct, tag=True, array_like=True):

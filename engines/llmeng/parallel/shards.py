@@ -14,6 +14,7 @@ from engines.llmeng.model.checkpoint import Checkpoint, Cut
 from engines.llmeng.model.matrices import Matrix
 from engines.llmeng.model.ops import TorchOps
 from engines.llmeng.model.products import Products
+from engines.llmeng.parallel.peer_memory import PeerMemory
 
 Ops = TypeVar("Ops", bound=TorchOps)
 
@@ -59,51 +60,83 @@ class Shard:
 
 
 class ShardedProducts(Products):
-    """One rank's products, in any format. Every rank ends with the same residual and logits, and so the same tokens."""
+    """One rank's products, in any format. Every rank ends with the same residual and logits, and so the same tokens.
 
-    def __init__(self, own: Products) -> None:
+    A sum through peer memory is put off until the norm that always reads the residual next, and one kernel does both.
+    """
+
+    def __init__(self, own: Products, peers: PeerMemory | None) -> None:
         super().__init__(own.config, own.format)
+        self.peers = peers
         self._own = own
+        self._unsummed: Tensor | None = None
 
     def token_counts(self) -> list[int]:
         return self._own.token_counts()
 
     def norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return self._own.norm(x, weight)
+        return self._own.norm(*self._settled(x, weight))
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Tensor | None = None) -> Tensor:
+        x, norm = self._settled(x, norm)
         return self._own.linear(x, matrix, norm)
 
     def gated_linear(self, x: Tensor, gate_up: Matrix, norm: Tensor | None = None) -> Tensor:
+        x, norm = self._settled(x, norm)
         return self._own.gated_linear(x, gate_up, norm)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         own = self._own
+        if self._peers_for(x):
+            self._unsummed = own.linear(x, matrix)
+            return residual
         return _summed(own.linear(x, matrix) if distributed.get_rank() else own.add_linear(residual, x, matrix))
 
     def add_branch(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Tensor | None) -> Tensor:
         if norm is None:
             return self.add_linear(residual, x, matrix)
-        return residual.add_(self.norm(_summed(self._own.linear(x, matrix)), norm))
+        partial = self._own.linear(x, matrix)
+        if peers := self._peers_for(x):
+            return residual.add_(peers.sum(partial, None, norm, self.config.norm_eps))
+        return residual.add_(self._own.norm(_summed(partial), norm))
 
     def add_experts(
         self, residual: Tensor, x: Tensor, norm: Tensor | None, router: Tensor, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        residual = torch.zeros_like(residual) if distributed.get_rank() else residual
-        return _summed(self._own.add_experts(residual, x, norm, router, gate_up, down))
+        (x, norm), peers = self._settled(x, norm), self._peers_for(x)
+        start = torch.zeros_like(residual) if peers or distributed.get_rank() else residual
+        partial = self._own.add_experts(start, x, norm, router, gate_up, down)
+        if not peers:
+            return _summed(partial)
+        self._unsummed = partial
+        return residual
 
     def logits(self, x: Tensor, head: Tensor, out: Tensor) -> Tensor:
         ranks, count, vocab = distributed.get_world_size(), len(head), self.config.vocab
-        parts = x.new_empty(ranks, len(x), count)
-        distributed.all_gather(list(parts), functional.linear(x, head))
+        if self.peers and self.peers.gathers:
+            parts = self.peers.gather(functional.linear(x, head))
+        else:
+            distributed.all_gather(list(parts := x.new_empty(ranks, len(x), count)), functional.linear(x, head))
         unseen = [part[:, max(0, (rank + 1) * count - vocab) :] for rank, part in enumerate(parts)]
         return torch.cat(unseen, dim=1, out=out)
 
+    def _peers_for(self, x: Tensor) -> PeerMemory | None:
+        return self.peers if self.peers and len(x) <= self.peers.tokens else None
 
-def over_ranks(ops: Ops, ranks: int) -> Ops:
+    def _settled(self, x: Tensor, norm: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """An input, and the norm that it still needs. If a sum is due, `x` is the residual, and gains it."""
+        partial, self._unsummed = self._unsummed, None
+        if partial is None:
+            return x, norm
+        assert self.peers
+        assert norm is not None
+        return self.peers.sum(partial, x, norm, self.config.norm_eps), None
+
+
+def over_ranks(ops: Ops, ranks: int, peers: PeerMemory | None = None) -> Ops:
     """Makes `ops` those of one rank among several."""
     if ranks > 1:
-        ops.products = ShardedProducts(ops.products)
+        ops.products = ShardedProducts(ops.products, peers)
     return ops
 
 

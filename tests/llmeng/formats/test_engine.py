@@ -91,7 +91,7 @@ def test_the_whole_context_of_qwen3_32b_fits_beside_its_weights(tokens_on_an_h10
     ("changes", "message"),
     [
         ({"quantization": "awq", "dummy_weights": False}, "not an AWQ checkpoint"),
-        ({"quantization": "awq", "tensor_parallel": 2}, "tensor-parallel"),
+        ({"quantization": "awq", "tensor_parallel": 2}, "whole groups"),
         ({"kv_cache": "int4", "megakernel": "on"}, "megakernel"),
         ({"kv_cache": "int4", "speculative": "ngram:3"}, "speculative"),
     ],
