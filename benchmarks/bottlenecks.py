@@ -19,6 +19,7 @@ from typing import NamedTuple
 from harness.host.machine import host_memory
 from reports.loading import load_results
 from reports.results import HIGHER_IS_BETTER, CellResult, metric
+from reports.text.formatting import number
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_MODEL_BYTES, TOKEN_BYTES = 538_100_000, 46_080  # in float32
@@ -37,7 +38,7 @@ def cpu_cases(engine: str) -> dict[str, Case]:
     shared = "--data in_out_400_4:prefix=384 --rate-type synchronous --requests 4"
     return {
         "kv_cache_full": Case(f"{BATCH} --set max_context=128 --set {small_cache}"),
-        "batch_cap": Case(f"{BATCH} --set max_running=2"),
+        "batch_cap": Case(f"{BATCH} --set max_running=2", "ttft_ms.p50"),
         "prefill": Case(f"{shared} --set prefix_cache=false", "ttft_ms.p50"),
         "underloaded": Case("--data in_out_16_4 --rate-type constant --rate 0.5 --requests 8 --warmup 1"),
     }
@@ -64,6 +65,13 @@ def with_remedy(words: list[str], remedy: list[str]) -> list[str]:
     return [*(word for pair in kept for word in pair), *remedy]
 
 
+def table_row(code: str, remedy: str, before: CellResult, after: CellResult) -> str:
+    paths = ("output_tokens_per_s", "ttft_ms.p50")
+    moves = (" to ".join(number(metric(cell.metrics, path)) for cell in (before, after)) for path in paths)
+    then = f"`{after.bottleneck.code}`" if after.bottleneck else "null"
+    return f"| `{code}` | {before.label} | {remedy} | {' | '.join(moves)} | {then} |"
+
+
 def prove(code: str, case: Case, common: list[str], out: Path) -> bool:
     words = shlex.split(case.flags)
     before = measure([*common, *words], out / "before")
@@ -73,9 +81,7 @@ def prove(code: str, case: Case, common: list[str], out: Path) -> bool:
         return False
     after = measure([*common, *with_remedy(words, shlex.split(remedy[1]))], out / "after")
     old, new = (metric(cell.metrics, case.figure) or float("nan") for cell in (before, after))
-    then = f"`{after.bottleneck.code}`" if after.bottleneck else "null"
-    row = f"`{code}` | {before.label} | {remedy[0]} | `{case.figure}` | {old:,.1f} | {new:,.1f} | {then}"
-    print(f"| {row} |", flush=True)
+    print(table_row(code, remedy[0], before, after), flush=True)
     return (new / old if case.figure in HIGHER_IS_BETTER else old / new) > 1.1
 
 

@@ -97,9 +97,8 @@ def batch_cap(signs: Signs) -> str:
         return f"Raise the server's cap on running requests to {wanted:,}, or {_MORE_SERVERS}"
     # A step needs a token for each request.
     tokens = {"max_batch_tokens": 2 * wanted} if cell.settings.get("max_batch_tokens", wanted) < wanted else {}
-    return (
-        f"Let more requests run at once: {_flags(signs, max_running=wanted, **tokens)}. Each then streams more slowly."
-    )
+    flags = _flags(signs, max_running=wanted, **tokens)
+    return f"Let more requests run at once: {flags}. They then wait less, and each streams more slowly."
 
 
 def _demand(signs: Signs, served: float) -> float:
@@ -149,12 +148,9 @@ def prefill(signs: Signs) -> str:
         return f"Let replies stream during a prefill: {_flags(signs, chunked_prefill=True)}."
     if faster := _faster_arithmetic(signs):
         return faster
+    stalls = phases.stalled_share >= rules.STALLED and signs.trial.cell.rate_type != "throughput"
     smaller = max(2 ** int(math.log2(max(min(prompt, chunk) / 4, 1))), usual // 16, 2 * signs.most_open)
-    if (
-        _takes(signs, "max_batch_tokens")
-        and phases.stalled_share >= rules.STALLED
-        and 2 * smaller <= min(prompt, chunk)
-    ):
+    if _takes(signs, "max_batch_tokens") and stalls and 2 * smaller <= min(prompt, chunk):
         flags = _flags(signs, max_batch_tokens=smaller)
         return f"For shorter stalls, though no more throughput, prefill in smaller steps: {flags}."
     return f"Shorten the prompts or share their prefixes, use faster hardware, or {_MORE_SERVERS}"

@@ -19,6 +19,7 @@ NEAR_BANDWIDTH = 0.6
 NEAR_COMPUTE = 0.5
 MOSTLY_PREFILL = 0.5
 STALLED = 0.3
+SHORT_PROMPT = 32  # tokens; its wait is mostly a request's fixed cost
 IDLE_ENGINE = 0.3
 SMALL_BATCH = 32
 
@@ -142,7 +143,9 @@ def prefill(signs: Signs) -> str | None:
         return None
     if (signs.gpu_idle or 0) >= IDLE_GPU or phases.open_share < 1 - IDLE_ENGINE:
         return None
-    prompts = f"Prompts of {signs.prompt_tokens - signs.cached_tokens:,.0f} uncached tokens on average"
+    if (uncached := signs.prompt_tokens - signs.cached_tokens) < SHORT_PROMPT:
+        return None
+    prompts = f"Prompts of {uncached:,.0f} uncached tokens on average"
     if phases.prefill_share >= MOSTLY_PREFILL:
         return f"{prompts} took {phases.prefill_share:.0%} of the time."
     if phases.stalled_share >= STALLED and phases.usual_gap_s:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reports.metrics import formulas
 from reports.results import TimeSplit
 from reports.store.records import Flags, Floats, Ints, Records
 
 MOMENTS = 2048
 _LEAST_MOMENTS = 20
+_SMALL_CHUNK = 512  # tokens of a prompt in one step
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _SPREAD = np.sort(np.arange(1, MOMENTS + 1) * _GOLDEN_RATIO % 1)  # uneven, so as not to keep step with a constant rate
 
@@ -40,7 +42,11 @@ def find_phases(records: Records, span: tuple[float, float]) -> Phases:
     prefill, usual_gap_s = np.where(pending > 0, 1.0, 0.0), None
     if (streaming := decoding > 0).any():
         before, after = _gaps_around(records, rows, times[streaming])
-        gaps, disturbed = after - before, np.searchsorted(sends, after) > np.searchsorted(answers, before, side="right")
+        gaps, answered = after - before, np.searchsorted(answers, before, side="right")
+        # Behind a long queue a prompt always waits, but is computed only in the steps that lead up to a first token.
+        steps = 1.5 + formulas.prompt_tokens(records).max() // _SMALL_CHUNK
+        disturbed = np.searchsorted(sends, after) > answered
+        disturbed &= np.append(answers, np.inf)[answered] <= after + steps * gaps
         usual_gap_s = _usual_gap(gaps, disturbed, decoding[streaming])
         prefill[streaming] = np.where(disturbed, np.maximum(1 - usual_gap_s / gaps, 0), 0)
 
@@ -62,7 +68,7 @@ def find_phases(records: Records, span: tuple[float, float]) -> Phases:
 
 
 def _usual_gap(gaps: Floats, disturbed: Flags, batches: Ints) -> float:
-    """The gaps with no prompt waiting tell it, unless they are few, or come from much smaller batches than the rest."""
+    """The gaps with no prompt in the way tell it, unless they are few, or come from much smaller batches."""
     clean = ~disturbed
     if clean.sum() >= _LEAST_MOMENTS and batches[clean].mean() >= 0.6 * batches.mean():
         return float(np.median(gaps[clean]))

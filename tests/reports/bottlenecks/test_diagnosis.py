@@ -21,15 +21,9 @@ from reports.store.records import Finding, Gpu, Machine, MemberSamples, ModelFac
 from reports.text.why import describe_why
 
 TIMES = np.arange(0, 4, 0.25).tolist()
+FIRST_RELEASE = Path(__file__).parents[1] / "stored" / "v1" / "runs" / "20261225-123209-21223dd"
 H100 = "NVIDIA H100 80GB HBM3"
-QWEN3_8B = ModelFacts(
-    parameters=8_190_000_000,
-    active_parameters=7_570_000_000,
-    head_parameters=620_000_000,
-    kv_values_per_token=73_728,
-    attention_width=147_456,
-    dtype="bfloat16",
-)
+QWEN3_8B = load_results(FIRST_RELEASE.parents[1] / "results.json").cells[0].repeats[0].server.model
 
 
 def gauges(**values):
@@ -166,6 +160,13 @@ def stalled(make, stall_s):
     return [make.row(-0.001, events=np.cumsum([0, *gaps]), tokens=len(gaps) + 1), *prompts]
 
 
+def test_uneven_steps_beside_a_queue_are_not_prefill(make):
+    gaps = np.tile([0.01, 0.01, 0.08], 10)
+    rows = [make.row(0, events=index + 0.01 + np.cumsum(gaps) * 0.99, tokens=30) for index in range(4)]
+    cell = make.cell(rows)
+    assert code(cell) is None and cell.time_split.prefill < 0.1
+
+
 def test_prefill_is_told_from_queueing_by_the_stalls(make):
     cell = make.cell(stalled(make, 0.2))
     assert code(cell) == "prefill"
@@ -249,7 +250,7 @@ def test_an_engine_honours_each_setting_that_a_remedy_may_name(name, key):
 
 
 def test_a_run_from_the_first_release_is_diagnosed_and_shown():
-    results = load_results(Path(__file__).parents[1] / "stored" / "v1" / "runs" / "20261225-123209-21223dd")
+    results = load_results(FIRST_RELEASE)
     assert {row["bottleneck.code"] for row in flat_rows(results)} == {"memory_bandwidth"}
     gap, limit, *_ = describe_why(results.cells, leaders(results.cells))
     assert gap[0].startswith("What separates llmeng from sglang (in_out_128_1024, synchronous): decode.")
