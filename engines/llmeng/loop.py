@@ -6,6 +6,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,11 +21,13 @@ from engines.llmeng.messages import (
     Report,
     ResetCache,
     Start,
+    Stats,
     Step,
     Token,
     Unframer,
     frame,
 )
+from engines.llmeng.parallel.peers import leave
 from engines.llmeng.scheduling.blocks import BlockPool
 from engines.llmeng.scheduling.grammars import Grammars
 from engines.llmeng.scheduling.scheduler import Owner, Scheduler
@@ -32,7 +35,10 @@ from engines.llmeng.settings import Settings, StartError
 from engines.llmeng.speculation.draft import DraftCache, DraftModel
 from engines.llmeng.speculation.ngram import Ngrams
 from engines.llmeng.speculation.payoff import Payoff
+from engines.llmeng.speculation.proposer import Proposer
 from engines.llmeng.speculation.speculator import Speculator
+from engines.llmeng.speculation.ssd.client import DraftDied, DraftProcess, SeparateDraft
+from engines.llmeng.speculation.ssd.messages import Ask, Guesses
 
 
 class Engine:
@@ -47,6 +53,12 @@ class Engine:
     @property
     def idle(self) -> bool:
         return self._in_flight is None and self.scheduler.idle
+
+    def stats(self) -> Stats:
+        stats = self.scheduler.stats()
+        if self._speculator:
+            stats.draft_rounds, stats.prepared_rounds = self._speculator.rounds, self._speculator.prepared
+        return stats
 
     def step(self) -> list[Token]:
         """The forward pass starts at once. While it runs, the last batch's tokens arrive and give its constraints."""
@@ -97,15 +109,19 @@ def make_engine(
     settings: Settings,
     pool: BlockPool,
     executor: Executor,
-    draft: Executor | None = None,
+    draft: Executor | Callable[[Ask], Guesses] | None = None,
     *,
     grammars: Grammars | None = None,
     always_guess: bool = False,
 ) -> Engine:
+    """`draft` runs a draft model here, or asks one in its own process."""
     scheduler = Scheduler(settings, pool, grammars)
     if not settings.draft_tokens:
         return Engine(scheduler, executor)
-    proposer = DraftModel(draft, DraftCache(pool.block_size, settings.max_batch_tokens)) if draft else Ngrams()
+    cache = DraftCache(pool.block_size, settings.max_batch_tokens)
+    proposer: Proposer = (
+        Ngrams() if draft is None else SeparateDraft(draft, cache) if callable(draft) else DraftModel(draft, cache)
+    )
     payoff = None if always_guess or settings.forced_acceptance is not None else Payoff()
     return Engine(scheduler, executor, Speculator(settings, scheduler, proposer, payoff))
 
@@ -121,12 +137,13 @@ def run(engine: Engine, channel: Channel) -> None:
                     scheduler.abort(command.request)
                 case ResetCache():
                     channel.send(CacheReset(scheduler.reset_prefix_cache()))
-        channel.send(Step(engine.step(), scheduler.stats()))
+        channel.send(Step(engine.step(), engine.stats()))
 
 
 def main(channel: Channel) -> None:
     (start,) = channel.receive(wait=True)
     assert isinstance(start, Start)
+    process = DraftProcess() if start.settings.draft_is_separate else None
     try:
         from engines.llmeng.loading.runners import load_runners
         from engines.llmeng.model.profiling import profiled
@@ -134,20 +151,28 @@ def main(channel: Channel) -> None:
 
         followers = Followers(start, channel.send) if start.settings.tensor_parallel > 1 else None
         settings, runners = load_runners(start.settings, start.config, Path(start.folder))
+        cache = runners[0].cache
+        blocks = process.load(settings, start.config, cache.blocks) if process else cache.blocks
     except ModuleNotFoundError as error:
         channel.send(Refused(f"{error.name} is not installed; in the checkout, run: pip install '.[llmeng]'"))
         return
-    except StartError as error:
+    except (StartError, DraftDied) as error:
         channel.send(Refused(str(error)))
         return
-    pool = BlockPool(runners[0].cache.blocks, runners[0].cache.block_size)
+    if process:  # Its death ends the engine even while that is idle, so that /health tells.
+        watcher = threading.Thread(target=lambda: leave(process.cause_of_death()), daemon=True)
+        watcher.start()
+    pool = BlockPool(blocks, cache.block_size)
     target, *drafts = (Leader(each, followers, model) if followers else each for model, each in enumerate(runners))
     grammars = Grammars(Path(start.folder), start.config)
-    grammars.index_vocabulary()
     gc.freeze()  # A full collection that walks torch's objects would stall every stream.
     with profiled(target, settings.profile) as executor:
         channel.send(Ready(settings, pool.count * pool.block_size))
-        run(make_engine(settings, pool, executor, *drafts, grammars=grammars), channel)
+        draft = process.ask if process else next(iter(drafts), None)
+        try:
+            run(make_engine(settings, pool, executor, draft, grammars=grammars), channel)
+        except DraftDied:
+            watcher.join()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """What the HTTP process and the step loop say to each other: length-prefixed MessagePack on a socket pair."""
 
+import socket
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -41,6 +43,8 @@ class Stats(msgspec.Struct, array_like=True):
     prefix_queries: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    draft_rounds: int = 0
+    prepared_rounds: int = 0
 
 
 class Token(msgspec.Struct, array_like=True, gc=False):
@@ -126,3 +130,10 @@ class Unframer:
             messages.append(self._decode(buffer[_HEADER:end]))
             del buffer[:end]
         return messages
+
+
+def receive(connection: socket.socket, kind: Any) -> Iterator[Any]:
+    """Waits for each message, until the other end closes."""
+    unframer = Unframer(kind)
+    while data := connection.recv(1 << 16):
+        yield from unframer.feed(data)

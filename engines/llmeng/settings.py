@@ -42,7 +42,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     quantization: str = "auto"
     kv_cache: str = "auto"
     profile: str | None = None
-    speculative: str = "none"  # or ngram:TOKENS, or draft:TOKENS:MODEL
+    reasoning_parser: str | None = None
+    speculative: str = "none"  # or ngram:TOKENS, draft:TOKENS:MODEL or ssd:TOKENS:MODEL
     forced_acceptance: float | None = None
     tensor_parallel: int = 1
     share_gpu: bool = False
@@ -64,11 +65,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def draft_model(self) -> str | None:
-        return self.speculative.split(":", 2)[2] if self.speculative.startswith("draft:") else None
+        return self.speculative.split(":", 2)[2] if self.speculative.startswith(("draft:", "ssd:")) else None
+
+    @property
+    def draft_is_separate(self) -> bool:
+        """Whether it has a process of its own."""
+        return self.speculative.startswith("ssd:")
 
     @property
     def max_rows(self) -> int:
-        """Chunks in a batch."""
+        """Chunks and guesses in a batch."""
         return min(self.max_running * (1 + self.draft_tokens), self.max_batch_tokens)
 
 
@@ -85,10 +91,11 @@ def _count(text: str) -> int:
 
 def _speculation(text: str) -> str:
     text = "ngram:3" if text == "ngram" else text
-    match = re.fullmatch(r"none|ngram:([0-9]+)|draft:([0-9]+):.+", text)
+    match = re.fullmatch(r"none|ngram:([0-9]+)|(?:draft|ssd):([0-9]+):.+", text)
     if not match or not 0 < int(match[1] or match[2] or 1) <= MAX_DRAFT_TOKENS:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not none, ngram[:TOKENS] or draft:TOKENS:MODEL, with 1 to {MAX_DRAFT_TOKENS} tokens"
+            f"{text!r} is not none, ngram[:TOKENS], draft:TOKENS:MODEL or ssd:TOKENS:MODEL, "
+            f"with 1 to {MAX_DRAFT_TOKENS} tokens"
         )
     return text
 
@@ -120,8 +127,11 @@ def parse_flags(arguments: list[str]) -> Settings:
     add("--megakernel", choices=("auto", "on", "off"), help="decode very small batches in one launch")
     add("--quantization", choices=("auto", "fp8", "awq"), help="8- or 4-bit weights; auto follows the checkpoint")
     add("--kv-cache", choices=("auto", "fp8", *PACKED_CACHES), help="int4 and int2 turn the prefix cache off")
+    add("--reasoning-parser", choices=("qwen3", "deepseek_r1"), help="give what is in <think> tags a field of its own")
     add("--profile", metavar="FILE", help="write a PyTorch profiler trace of the first steps, for Perfetto")
-    add("--speculative", type=_speculation, metavar="HOW", help="ngram[:TOKENS], or draft:TOKENS:MODEL")
+    add(
+        "--speculative", type=_speculation, metavar="HOW", help="ngram[:TOKENS], draft:TOKENS:MODEL or ssd:TOKENS:MODEL"
+    )
     add(
         "--forced-acceptance", type=float, metavar="RATE", help="accept this share of guesses, right or not: for timing"
     )

@@ -88,7 +88,7 @@ def generate():
             for token in engine.step():
                 outputs[token.request].append(token)
             if engine.idle and not arrivals:
-                return list(outputs.values()), engine.scheduler.stats()
+                return list(outputs.values()), engine.stats()
         raise AssertionError("the requests never finished")
 
     return run

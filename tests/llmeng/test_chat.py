@@ -1,13 +1,18 @@
-"""Chat templates, the engine's and the harness's, against transformers'; and reading tool calls from a reply."""
+"""Chat templates, the engine's and the harness's, against transformers'; and reading calls and reasoning."""
 
 import json
 
 import jinja2
 import msgspec
 import pytest
+from tokenizers import Tokenizer
 
+from engines.llmeng.api.calls import BareCalls, TaggedCalls, reader_for
 from engines.llmeng.api.chat import Message, load_chat_template
-from engines.llmeng.api.tools import TaggedCalls, writes_tagged_calls
+from engines.llmeng.api.grammar import TAGS, reply_grammar
+from engines.llmeng.api.reasoning import ReasoningReader, stage_after
+from engines.llmeng.api.tools import Function
+from engines.llmeng.scheduling.grammars import Grammars
 from workloads.tokenizer.template import chat_template
 
 TEMPLATE = """\
@@ -63,32 +68,104 @@ def test_arguments_that_are_not_json_reach_the_template_as_text():
     assert message.for_template()["tool_calls"][0]["function"]["arguments"] == '{"city": '
 
 
-CALL = '<tool_call>\n{"name": "f", "arguments": {"to": "<é>"}}\n</tool_call>'
+ARGUMENTS = '{"to": "<é>}\\\\\\"", "n": {"m": 1}}'
+BARE = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
+CALL = f"<tool_call>\n{BARE}\n</tool_call>"
+XML = '<function=f>\n<parameter=to>\n<é>}\\"\n</parameter>\n<parameter=n>\n{"m": 1}\n</parameter>\n</function>'
+FUNCTIONS = [Function("f", {"properties": {"to": {"type": "string"}}})]
+SIZES = [1, 2, 7, 500]
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 500])
+def read(reader, text, size):
+    return [reader.add(text[at : at + size], last=at + size >= len(text)) for at in range(0, len(text), size)]
+
+
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(
-    ("text", "content", "count"),
+    ("kind", "text", "content", "count"),
     [
-        ("a < b <tool", "a < b <tool", 0),
-        (f"Let me see.{CALL}\n{CALL}!", "Let me see.\n!", 2),
-        (f"<tool_call>oops</tool_call>{CALL}", "<tool_call>oops</tool_call>", 1),
-        (f"{CALL}<tool_call>{{", "<tool_call>{", 1),
+        (TaggedCalls, "a < b <tool", "a < b <tool", 0),
+        (TaggedCalls, f"Let me see.{CALL}\n{CALL}!", "Let me see.\n!", 2),
+        (TaggedCalls, f"<tool_call>oops</tool_call>{CALL}", "<tool_call>oops</tool_call>", 1),
+        (TaggedCalls, f"{CALL}<tool_call>{{", "<tool_call>{", 1),
+        (TaggedCalls, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "f"}}</tool_call>', "", 1),
+        (TaggedCalls, f"<tool_call>\n{XML}\n</tool_call>{CALL}", "", 2),
+        (BareCalls, f' [{BARE[:-1]}, "id": "abc"}}, {BARE}]', "", 2),
+        (BareCalls, BARE.replace("arguments", "parameters"), "", 1),
+        (BareCalls, '{"name": "g", "arguments": {}}', '{"name": "g", "arguments": {}}', 0),
+        (BareCalls, f"[1] {BARE}", f"[1] {BARE}", 0),
     ],
 )
-def test_tagged_calls_however_the_text_is_cut(size, text, content, count):
-    reader = TaggedCalls()
-    parts = [reader.add(text[at : at + size], last=at + size >= len(text)) for at in range(0, len(text), size)]
-    assert "".join(piece for piece, _ in parts) == content
-    functions = [call["function"] for _, calls in parts for call in calls]
-    assert functions == [{"name": "f", "arguments": '{"to": "<é>"}'}] * count
+def test_calls_however_the_text_is_cut(size, kind, text, content, count):
+    results = read(kind(FUNCTIONS), text, size)
+    assert "".join(piece for piece, _ in results) == content
+    assert "".join((name or "") + text for _, parts in results for name, text in parts) == f"f{ARGUMENTS}" * count
+
+
+def test_arguments_are_passed_on_as_they_come():
+    assert [part.arguments for _, parts in read(TaggedCalls(FUNCTIONS), CALL, 1) for part in parts] == ["", *ARGUMENTS]
 
 
 def test_only_the_first_call_counts_unless_they_may_be_parallel():
-    assert len(TaggedCalls(parallel=False).add(CALL * 3, last=True)[1]) == 1
+    assert TaggedCalls(FUNCTIONS, parallel=False).add(CALL * 3, last=True)[1] == [("f", ""), (None, ARGUMENTS)]
 
 
-@pytest.mark.parametrize(("body", "readable"), [("{{ call.function | tojson }}", True), ("<function=probe>", False)])
-def test_a_template_shows_whether_its_calls_can_be_read(body, readable):
-    source = "{% for call in messages[-1].tool_calls %}<tool_call>" + body + "</tool_call>{% endfor %}"
-    assert writes_tagged_calls(jinja2.Template(source)) == readable
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("<tool_call>{{ call.function | tojson }}</tool_call>", TaggedCalls),
+        ("<tool_call><function=probe><parameter=key>1</parameter></function></tool_call>", TaggedCalls),
+        ("<end>[{{ call.function | tojson }}]", BareCalls),
+        ("<call>{{ call.function | tojson }}</call>", None),
+        ("", None),
+    ],
+)
+def test_a_template_shows_how_its_calls_are_read(body, kind, byte_tokenizer):
+    environment = jinja2.Environment()
+    environment.filters["tojson"] = json.dumps
+    source = "user: ? assistant:{% for call in messages[-1].tool_calls %}" + body + "{% endfor %}"
+    assert reader_for(environment.from_string(source), byte_tokenizer) is kind
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning", "content"),
+    [
+        ("assistant\n", "<think>\nIs a < b?\n</think>\n\nYes. <think>", "Is a < b?\n", "Yes. <think>"),
+        ("assistant\n", " <thin ice", "", " <thin ice"),
+        ("assistant\n<think>\n", "Hm.</think> No.", "Hm.", "No."),
+        ("assistant\n<think>\n", "Cut </thi", "Cut </thi", ""),
+        ("<think>\n\n</think>\n\n", "<think>a</think>", "", "<think>a</think>"),
+    ],
+)
+def test_reasoning_however_the_text_is_cut(size, prompt, text, reasoning, content):
+    results = read(ReasoningReader(stage_after(prompt)), text, size)
+    assert ["".join(each) for each in zip(*results, strict=True)] == [reasoning, content]
+
+
+@pytest.mark.parametrize("adding", [None, "add_tokens", "add_special_tokens"])
+def test_a_schema_applies_after_the_reasoning_and_beside_calls(adding, byte_tokenizer, make_config, tmp_path):
+    tokenizer = Tokenizer.from_str(byte_tokenizer.to_str())
+    if adding:
+        getattr(tokenizer, adding)(list(TAGS))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    grammars = Grammars(tmp_path, msgspec.structs.replace(make_config(), eos_ids=(256,)))
+    tags = {tokenizer.token_to_id(tag): tag for tag in TAGS if adding}
+
+    def fits(text, stage, or_calls=False):
+        grammar, tokens = (
+            reply_grammar({"enum": [[1, 2]]}, stage, or_calls=or_calls, tags=tags),
+            tokenizer.encode(text).ids,
+        )
+        matcher = grammars.compile(grammar).result().deep_copy()
+        assert not matcher.is_error()
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    assert fits("<think>\nSo, [3]?\n</think>\n\n[1, 2]", "undecided")
+    assert fits("[1, 2]", "undecided")
+    assert fits("</think>[1, 2]", "reasoning")
+    assert fits(f"Hm.</think>\n{CALL}\n{CALL}", "reasoning", or_calls=True)
+    assert not fits(f"Hm.</think>\n{CALL}", "reasoning")
+    assert not fits("Hm.</think>So</think>[1, 2]", "reasoning")
+    assert not fits("[1, 2]", "reasoning")
+    assert not fits("<think></think>[1, 2]", "content")

@@ -3,6 +3,7 @@
 import gc
 import json
 from array import array
+from contextlib import closing
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from engines.llmeng.batch import Chunk, Constraints
-from engines.llmeng.config import DeltaNet, Experts, Quantization
+from engines.llmeng.config import DeltaNet, Experts, Quantization, read_config
 from engines.llmeng.families import GELU
 from engines.llmeng.hybrid.weights import build_hybrid
 from engines.llmeng.loading.formats import cache_format, reference_ops, weight_format
@@ -27,6 +28,7 @@ from engines.llmeng.model.tails import Tails
 from engines.llmeng.model.weights import Reader, build_weights
 from engines.llmeng.scheduling.grammars import Grammars
 from engines.llmeng.settings import Settings
+from engines.llmeng.speculation.ssd.client import DraftProcess
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -365,6 +367,23 @@ def test_schemas_and_penalties_hold_with_a_batch_in_flight(
         assert set(written) <= {n, "x"}
     assert [token.id for token in biased] == [7] * 30
     assert (stats.draft_tokens > 0) == (speculative != "none")
+
+
+def test_a_separate_draft_prepares_guesses_in_its_own_process(generate, make_requests, tmp_path):
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    rest = {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 5003, "max_position_embeddings": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | rest))
+    config = read_config(tmp_path)
+    asked = make_settings(speculative=f"ssd:3:{tmp_path}", dummy_weights=True, max_running=4, max_batch_tokens=64)
+    with closing(DraftProcess()) as process:
+        settings, (runner,) = load_runners(asked, config, tmp_path)
+        blocks = process.load(settings, config, runner.cache.blocks)
+        requests = make_requests([(100, 90), (5, 40)], config.vocab)
+        requests[1].sampling = Sampling(1.0, seed=1)
+        outputs, stats = generate(runner, settings, requests, blocks, BLOCK, draft=process.ask)
+    assert [len(tokens) for tokens in outputs] == [90, 40]
+    assert stats.accepted_tokens > stats.draft_tokens / 2  # Dummy weights are the same in both.
+    assert stats.prepared_rounds > stats.draft_rounds / 2
 
 
 def test_collectives_in_graphs(make_config, make_requests, generate, monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,7 +20,9 @@ import openai
 import psutil
 import pytest
 import requests
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer
 
 KEY = "a-key"
 CONTEXT = 100_000
@@ -56,7 +59,7 @@ def eventually(condition):
 
 
 @contextmanager
-def serving(*flags):
+def serving(*flags, stderr=None):
     port, line = command("--served-name", "m", *flags)
     url, http = f"http://127.0.0.1:{port}", requests.Session()
     http.headers["Authorization"] = f"Bearer {KEY}"
@@ -73,7 +76,7 @@ def serving(*flags):
     def post(body, path="/v1/completions"):
         return http.post(url + path, json=body, stream=bool(body.get("stream")))
 
-    with subprocess.Popen(line, env=ENVIRONMENT) as process, http:
+    with subprocess.Popen(line, env=ENVIRONMENT, stderr=stderr) as process, http:
         try:
             eventually(listening)
             (loop,) = psutil.Process(process.pid).children()
@@ -302,13 +305,48 @@ def test_a_tool_choice_forces_a_call_that_fits_the_tool(real):
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "weather")
     assert json.loads(call.function.arguments) in ({"unit": "C"}, {"unit": "F"})
 
-    *_, last = ask(tools=tools[1:], tool_choice="required", parallel_tool_calls=False, stream=True)
-    (call,) = last.choices[0].delta.tool_calls
-    assert (call.index, call.function.name, call.function.arguments) == (0, "time", "{}")
+    state, chunks = (
+        ChatCompletionStreamState(),
+        list(ask(tools=tools[:1], tool_choice="required", stream=True, temperature=0)),
+    )
+    for chunk in chunks:
+        state.handle_chunk(chunk)
+    (call, *_) = state.get_final_completion().choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments).keys()) == ("weather", {"unit"})
+    assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) > 2
     assert ask(tools=tools, tool_choice="none", max_tokens=2).choices[0].message.content
     for choice, words in [("auto", "cannot read this model's own"), (tools[0], "among the request's tools")]:
         with pytest.raises(openai.BadRequestError, match=words):
             ask(tools=tools[1:], tool_choice=choice)
+
+
+def test_reasoning_has_its_own_field_and_tools_and_schemas_follow_it(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text((tiny_folder / "config.json").read_text().replace("257", "258"))
+    (folder / "chat_template.jinja").write_text("<think>{{ '</think>' if enable_thinking is false }}")
+    with serving("--model", folder, "--dummy-weights", "--reasoning-parser", "qwen3") as server:
+        options = {"messages": [{"role": "user"}], "seed": 1, "max_tokens": 400, "logit_bias": {257: 2}}
+        ask = partial(server.client.chat.completions.create, model="m", **options)
+        shaped = partial(ask, response_format=with_schema({"enum": ["a", "b"]}))
+
+        reply = shaped()
+        message = reply.choices[0].message
+        assert message.content in ('"a"', '"b"')
+        assert 0 < len(message.reasoning) < reply.usage.completion_tokens_details.reasoning_tokens
+        deltas = [chunk.choices[0].delta for chunk in shaped(stream=True)]
+        assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == message.reasoning
+        assert "".join(delta.content for delta in deltas) == message.content
+
+        hidden, unreasoned = shaped(extra_body={"include_reasoning": False}), shaped(reasoning_effort="none")
+        assert hidden.choices[0].message.to_dict() == {"role": "assistant", "content": message.content}
+        assert (hidden.usage, unreasoned.usage.completion_tokens) == (reply.usage, 4)
+
+        tool = {"type": "function", "function": {"name": "time"}}
+        called = ask(tools=[tool], tool_choice=tool).choices[0].message
+        assert (called.reasoning, called.tool_calls[0].function.arguments) == (message.reasoning, "{}")
 
 
 def test_neutral_values_pass_and_chat_needs_a_template(tiny):
@@ -360,6 +398,20 @@ def test_sigterm_ends_streams_saves_the_trace_and_leaves_no_child(tiny_folder, t
         assert not server.loop.is_running()
     names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert {"step: 1 sequences, 3 tokens", "aten::linear"} <= names
+
+
+def test_a_separate_draft_changes_no_output_and_its_death_is_named(tiny, tiny_folder):
+    flags = "--model", tiny_folder, "--dummy-weights", "--max-context", 64, "--speculative", f"ssd:3:{tiny_folder}"
+    with serving(*flags, stderr=subprocess.PIPE) as server:
+        for options in ({}, {"temperature": 1, "seed": 3}):
+            assert (
+                complete(server, max_tokens=30, **options).choices == complete(tiny, max_tokens=30, **options).choices
+            )
+        assert server.metrics()["ssd_queries_total"] > server.metrics()["ssd_hits_total"] > 3
+        (draft,) = server.loop.children()
+        draft.kill()
+        assert server.process.wait() == 1
+        assert b"the draft model's process was ended by signal 9" in server.process.stderr.read()
 
 
 def test_a_dead_step_loop_fails_requests_and_the_server(tiny_folder):

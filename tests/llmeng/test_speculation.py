@@ -4,6 +4,7 @@ import itertools
 import json
 from array import array
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from engines.llmeng.api.text import load_tokenizer
 from engines.llmeng.config import find_model, read_config
 from engines.llmeng.loading.formats import reference_ops
 from engines.llmeng.loading.runners import load_runners
-from engines.llmeng.messages import Generate, Sampling
+from engines.llmeng.messages import Generate, Sampling, Unframer, frame
 from engines.llmeng.model.cache import CacheFormat
 from engines.llmeng.model.checkpoint import random_source
 from engines.llmeng.model.inputs import as_rows
@@ -25,9 +26,11 @@ from engines.llmeng.settings import Settings, StartError, parse_flags
 from engines.llmeng.speculation.ngram import continuation
 from engines.llmeng.speculation.payoff import Payoff
 from engines.llmeng.speculation.speculator import Speculator
+from engines.llmeng.speculation.ssd.messages import Ask
+from engines.llmeng.speculation.ssd.outcomes import SPARE_BLOCKS, Outcomes
 
 BLOCK, VOCAB = 4, 5
-DRAFT = "draft:3:model"
+DRAFT, SSD = "draft:3:model", "ssd:3:model"
 
 
 @pytest.fixture
@@ -48,7 +51,6 @@ def run(make_config, generate, one_thread):
         launch = made.launch
 
         def within_limits(batch):
-            assert len({chunk.seat for chunk in batch}) == len(batch)
             assert len(as_rows(batch)) <= settings.max_rows
             assert sum(len(chunk.tokens) for chunk in as_rows(batch)) <= settings.max_batch_tokens
             return launch(batch)
@@ -57,20 +59,31 @@ def run(make_config, generate, one_thread):
         return made
 
     def run(requests, speculative, blocks=200, noise=0.1, **changes):
-        settings = Settings(model="", speculative=speculative, **{"max_running": 8, "max_batch_tokens": 256} | changes)
-        model, draft = runner(settings, blocks), runner(settings, blocks, noise) if settings.draft_model else None
-        if draft:
+        usual = {"max_running": 8, "max_batch_tokens": 256, "max_context": 64}
+        settings = Settings(model="", speculative=speculative, **usual | changes)
+        model, draft = runner(settings, blocks), None
+        if settings.draft_is_separate:
+            draft = partial(in_turn, Outcomes(runner(settings, blocks + SPARE_BLOCKS, noise), settings))
+        elif settings.draft_model:
+            draft = runner(settings, blocks, noise)
             draft.draft_for(model)
         return generate(model, settings, requests, blocks, BLOCK, arrive_every=1, draft=draft)
 
     return run
 
 
+def in_turn(outcomes, ask):
+    """As the draft's process does, but in this one."""
+    (ask,) = Unframer(Ask).feed(frame(ask))
+    outcomes.prepare(ask, answer := outcomes.answer(ask))
+    return answer
+
+
 def ids(outputs):
     return [[token.id for token in tokens] for tokens in outputs]
 
 
-@pytest.mark.parametrize("speculative", ["ngram:5", DRAFT])
+@pytest.mark.parametrize("speculative", ["ngram:5", DRAFT, SSD])
 @pytest.mark.parametrize("changes", [{}, {"blocks": 14}, {"max_batch_tokens": 8}], ids=str)
 def test_output_is_unchanged(run, make_requests, speculative, changes):
     requests = make_requests([(9, 20), (1, 30), (17, 2), (6, 25), (12, 21), (5, 30), (14, 9)], VOCAB)
@@ -88,14 +101,25 @@ def test_output_is_unchanged(run, make_requests, speculative, changes):
     assert (stats.preemptions > 0, stats.cache_usage) == ("blocks" in changes, 0)
 
 
+@pytest.mark.parametrize("speculative", [DRAFT, SSD])
 @pytest.mark.parametrize("changes", [{}, {"blocks": 14}, {"max_batch_tokens": 8}], ids=str)
-def test_a_model_accepts_all_of_its_own_guesses(run, make_requests, changes):
+def test_a_model_accepts_all_of_its_own_guesses(run, make_requests, speculative, changes):
     """So the draft's cache has no gaps, and it draws as the model does."""
     requests = make_requests([(9, 30), (1, 30), (17, 20), (12, 21)], VOCAB)
     requests[1].sampling = Sampling(1.0, seed=1)
     requests[3].prompt[:8] = requests[0].prompt[:8]
-    _, stats = run(requests, DRAFT, noise=0, **changes)
+    _, stats = run(requests, speculative, noise=0, **changes)
     assert stats.accepted_tokens == stats.draft_tokens > 30
+    assert (stats.prepared_rounds > stats.draft_rounds / 2) == (speculative == SSD)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_prepared_guesses_are_those_that_the_draft_would_have_made(run, temperature):
+    requests = [Generate(0, [1, 2, 3], 55, Sampling(temperature, seed=5))]
+    (_, usual), (_, separate) = run(requests, DRAFT, noise=0.2), run(requests, SSD, noise=0.2)
+    assert 10 < separate.accepted_tokens < separate.draft_tokens - 10
+    assert separate.accepted_tokens - usual.accepted_tokens in (0, 1)  # Planned ahead, the last step guesses less.
+    assert separate.draft_rounds / 2 < separate.prepared_rounds < separate.draft_rounds
 
 
 def test_a_draft_catches_up_after_steps_without_guesses(run, make_requests, monkeypatch):
@@ -180,7 +204,7 @@ def test_smollm2_drafts_for_its_larger_sibling(smollm2, generate):
     assert stats.accepted_tokens > stats.draft_tokens / 2
 
 
-@pytest.mark.parametrize("text", ["ngram:0", "ngram:17", "ngram:2:model", "draft:3", "eagle:3:model"])
+@pytest.mark.parametrize("text", ["ngram:0", "ngram:17", "ngram:2:model", "draft:3", "ssd:3", "eagle:3:model"])
 def test_other_methods_are_refused(text):
     with pytest.raises(StartError, match="draft:TOKENS:MODEL"):
         parse_flags(["--model", "m", "--speculative", text])

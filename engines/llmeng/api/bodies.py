@@ -2,22 +2,14 @@
 
 import hashlib
 import random
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from engines.llmeng.api.chat import Message
 from engines.llmeng.api.limits import MAX_BIASES, MAX_BODY_PARTS, MAX_MESSAGES, has_too_many_parts
-from engines.llmeng.api.tools import (
-    CallReader,
-    ListedCalls,
-    Offered,
-    ResponseFormat,
-    TaggedCalls,
-    ToolChoice,
-    calls_schema,
-)
+from engines.llmeng.api.tools import Offered, ResponseFormat, Tool, ToolChoice, calls_schema, functions_of
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Generate, Rules, Sampling
 
@@ -32,7 +24,7 @@ StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Biases = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)]
 
-NEUTRAL = {"best_of": 1, "suffix": ""}
+NEUTRAL = {"best_of": 1, "suffix": "", "store": False, "service_tier": "auto"}
 """Features that the engine lacks, and the value with which clients say that they do not want them."""
 
 
@@ -74,7 +66,10 @@ class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    user: str = ""
+    user: str = ""  # This and the next three are labels, which change no reply anywhere.
+    metadata: dict[str, str] = {}
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
     @property
@@ -88,10 +83,6 @@ class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def schema(self) -> dict[str, Any] | None:
         """What the reply must fit."""
         return self.response_format.schema
-
-    def call_reader(self) -> CallReader | None:
-        """A new one, if the reply may call tools."""
-        return None
 
 
 class CompletionBody(Body, kw_only=True):
@@ -132,28 +123,35 @@ class ChatBody(Body, kw_only=True):
     tools: Offered = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens == 0:
             raise ValueError("max_tokens must be at least 1")
         if self.echo:
             raise ValueError("echo works only on /v1/completions")
-        self.schema()  # which checks the tools
-        if self.may_call and self.response_format.schema is not None:
-            raise ValueError('with response_format, tool_choice must be "none", "required" or a tool')
+        names = {each.name for each in functions_of(self.tools)}
+        if self.must_call and not (
+            self.tool_choice.function.name in names if isinstance(self.tool_choice, Tool) else names
+        ):
+            raise ValueError("tool_choice needs a tool that is among the request's tools")
 
     @property
     def may_call(self) -> bool:
         """Whether it is left to the model to call a tool or not."""
         return bool(self.tools) and self.tool_choice == "auto"
 
-    def schema(self) -> dict[str, Any] | None:
-        return calls_schema(self.tools, self.tool_choice, self.parallel_tool_calls) or super().schema()
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
-    def call_reader(self) -> CallReader | None:
-        if self.may_call:
-            return TaggedCalls(parallel=self.parallel_tool_calls)
-        return None if self.tool_choice in ("auto", "none") else ListedCalls()
+    @property
+    def asks_for_reasoning(self) -> bool:
+        return self.include_reasoning is not None or self.reasoning_effort is not None
+
+    def schema(self) -> dict[str, Any] | None:
+        return calls_schema(functions_of(self.tools), self.tool_choice, self.parallel_tool_calls) or super().schema()
 
     @property
     def alternatives(self) -> int | None:

@@ -1,13 +1,18 @@
 """Tokens in, OpenAI replies out: one event for each token, or one object at the end."""
 
+import random
+import string
 import time
 import uuid
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 from tokenizers import Tokenizer
 
 from engines.llmeng.api.bodies import Body
+from engines.llmeng.api.calls import CallReader, Part
+from engines.llmeng.api.reasoning import ReasoningReader, Stage
 from engines.llmeng.api.text import Detokenizer, StopStrings
 from engines.llmeng.messages import Generate, Logprobs, Token
 
@@ -21,22 +26,37 @@ def event(content: Json) -> bytes:
     return b"data: %b\n\n" % _encode(content)
 
 
+class Reading(NamedTuple):
+    """How a reply's text is divided."""
+
+    stage: Stage = "content"  # at its start
+    shows_reasoning: bool = True
+    calls: Callable[[], CallReader] | None = None
+    tags: dict[int, str] = {}  # tokens that the readers must see, even if the tokenizer counts them as special
+
+
 class Choice:
     """One sequence of a reply."""
 
-    def __init__(self, index: int, command: Generate, body: Body, tokenizer: Tokenizer, context: list[int]) -> None:
+    def __init__(
+        self, index: int, command: Generate, body: Body, tokenizer: Tokenizer, context: list[int], reading: Reading
+    ) -> None:
         self.index = index
         self.command = command
         self.pieces: list[str] = []  # one for each event
+        self.reasoning: list[str] = []  # one for each event too, if it is read and shown
+        self.reasoning_tokens = 0
         self.calls: list[Json] = []
-        self.new_calls = 0  # that the last token completed
+        self.new_calls: list[Json] = []  # what the last token added to them
         self.scored: list[Scored] = []
         self.generated = 0
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self._body = body
         self._characters = 0
-        self._reader = body.call_reader()
+        self._reading = reading
+        self._reasoner = ReasoningReader(reading.stage) if reading.stage != "content" else None
+        self._reader = reading.calls() if reading.calls else None
         self._detokenizer = Detokenizer(tokenizer, [] if body.echo else context, body.skip_special_tokens)
         self._stops = StopStrings([body.stop] if isinstance(body.stop, str) else body.stop) if body.stop else None
 
@@ -50,20 +70,38 @@ class Choice:
         self.finish_reason = token.finish_reason
         last = token.finish_reason is not None
         piece = self._detokenizer.add(None if token.finish_reason == "stop" else token.id, last=last)
+        if (tag := self._reading.tags.get(token.id)) and tag not in piece and token.finish_reason != "stop":
+            piece += tag
         if token.logprobs:
             self._note(token.id, piece, token.logprobs)
         if self._stops:
             piece, stopped = self._stops.add(piece, armed=self.generated >= self.command.min_tokens, last=last)
             if stopped:
                 self.finish_reason = "stop"
+        if self._reasoner:
+            before = self._reasoner.stage
+            reasoning, piece = self._reasoner.add(piece, last=self.finish_reason is not None)
+            self.reasoning.append(reasoning if self._reading.shows_reasoning else "")
+            self.reasoning_tokens += "reasoning" in (before, self._reasoner.stage)
         if self._reader:
-            piece, calls = self._reader.add(piece, last=self.finish_reason is not None)
-            self.calls += calls
-            self.new_calls = len(calls)
+            piece, parts = self._reader.add(piece, last=self.finish_reason is not None)
+            self._add_to_calls(parts)
             if self.calls and self.finish_reason == "stop":
                 self.finish_reason = "tool_calls"
         self.generated += 1
         self.pieces.append(echoed + piece)
+
+    def _add_to_calls(self, parts: list[Part]) -> None:
+        new: dict[int, Json] = {}
+        for name, arguments in parts:
+            if name is not None:
+                # Mistral's templates take only an id of nine letters and digits.
+                head = {"id": "".join(random.choices(string.ascii_letters + string.digits, k=9)), "type": "function"}
+                new[len(self.calls)] = {**head, "function": {"name": name, "arguments": ""}}
+                self.calls.append({**head, "function": {"name": name, "arguments": ""}})
+            for call in (self.calls[-1], new.setdefault(len(self.calls) - 1, {"function": {"arguments": ""}})):
+                call["function"]["arguments"] += arguments
+        self.new_calls = [{"index": index, **call} for index, call in new.items()]
 
     def _echo(self, logprobs: list[Logprobs] | None) -> str:
         prompt = self.command.prompt
@@ -84,9 +122,11 @@ class Reply:
     prefix, whole_kind, event_kind = "cmpl", "text_completion", "text_completion"
     continues_prompt = True
 
-    def __init__(self, model: str, body: Body, commands: list[Generate], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, model: str, body: Body, commands: list[Generate], tokenizer: Tokenizer, reading: Reading
+    ) -> None:
         self.choices = [
-            Choice(index, command, body, tokenizer, command.prompt if self.continues_prompt else [])
+            Choice(index, command, body, tokenizer, command.prompt if self.continues_prompt else [], reading)
             for index, command in enumerate(commands)
         ]
         self._body = body
@@ -118,11 +158,13 @@ class Reply:
         firsts = self.choices[:: self._body.n]  # a prompt counts once, however many choices it has
         prompt = sum(len(choice.command.prompt) for choice in firsts)
         completion = sum(choice.generated for choice in self.choices)
+        reasoning = sum(choice.reasoning_tokens for choice in self.choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+            **({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {}),
         }
 
     def _spell(self, token: int) -> str:
@@ -161,13 +203,16 @@ class ChatReply(Reply):
     def _message(self, choice: Choice) -> Json:
         text = "".join(choice.pieces)
         calls = {"content": text.strip() or None, "tool_calls": choice.calls} if choice.calls else {}
-        return {"message": {"role": "assistant", "content": text, **calls}}
+        reasoning = {"reasoning": "".join(choice.reasoning)} if any(choice.reasoning) else {}
+        return {"message": {"role": "assistant", "content": text, **reasoning, **calls}}
 
     def _delta(self, choice: Choice) -> Json:
         role = {"role": "assistant"} if len(choice.pieces) == 1 else {}
         delta: Json = {**role, "content": choice.pieces[-1]}
         if choice.new_calls:
-            delta["tool_calls"] = [{"index": n, **call} for n, call in enumerate(choice.calls)][-choice.new_calls :]
+            delta["tool_calls"] = choice.new_calls
+        if choice.reasoning and choice.reasoning[-1]:
+            delta["reasoning"] = choice.reasoning[-1]
         return {"delta": delta}
 
     def _logprobs(self, scored: list[Scored]) -> Json:

@@ -3,10 +3,10 @@
 import asyncio
 import hmac
 import itertools
-import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -20,10 +20,13 @@ from tokenizers import Tokenizer
 
 from engines import PROJECT_VERSION
 from engines.llmeng.api.bodies import ApiError, Body, ChatBody, CompletionBody, parse_body, plan
-from engines.llmeng.api.limits import MAX_BODY_BYTES, MAX_CHOICES, MAX_PROMPT_TOKENS, MAX_SCHEMA_CHARACTERS
+from engines.llmeng.api.calls import BareCalls, TaggedCalls, reader_for
+from engines.llmeng.api.grammar import TAGS, reply_grammar
+from engines.llmeng.api.limits import MAX_BODY_BYTES, MAX_CHOICES, MAX_PROMPT_TOKENS
 from engines.llmeng.api.link import Link
-from engines.llmeng.api.replies import ChatReply, Reply, event
-from engines.llmeng.api.tools import writes_tagged_calls
+from engines.llmeng.api.reasoning import stage_after
+from engines.llmeng.api.replies import ChatReply, Reading, Reply, event
+from engines.llmeng.api.tools import functions_of
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Ready
 from engines.llmeng.scheduling.grammars import Grammars
@@ -31,9 +34,7 @@ from engines.llmeng.settings import PACKED_CACHES, UNQUANTIZED_TOKENS
 
 OPEN_PATHS = ("/health", "/metrics")
 INLINE_CHARACTERS = 1000  # Longer text is tokenized in a thread, so that it does not hold up the streams.
-INLINE_MESSAGES = 16  # and a longer conversation is rendered in one
-# With free white space, a weak model can write nothing else.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+INLINE_MESSAGES = 16  # and a longer conversation, or one with tools, is rendered in one
 LONGEST_TOKEN = 256  # characters; text beyond this times the context is refused without being tokenized
 
 
@@ -53,7 +54,8 @@ class Api(Collector):
         self._config = config
         self._tokenizer = tokenizer
         self._template = template
-        self._reads_calls = writes_tagged_calls(template)
+        self._call_reader = reader_for(template, tokenizer)
+        self._tags = {token: tag for tag in TAGS if (token := tokenizer.token_to_id(tag)) is not None}
         self._grammars = grammars
         self._ids = itertools.count()
         self._created = int(time.time())
@@ -86,13 +88,13 @@ class Api(Collector):
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         body = parse_body(await request.read(), CompletionBody)
-        return await self._answer(request, body, body.prompts(), body.add_special_tokens, Reply)
+        return await self._answer(request, body, body.prompts(), body.add_special_tokens, Reading())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         body = parse_body(await request.read(), ChatBody)
-        long = len(body.messages) > INLINE_MESSAGES
+        long = len(body.messages) > INLINE_MESSAGES or body.tools
         text = await asyncio.to_thread(self._render, body) if long else self._render(body)
-        return await self._answer(request, body, [text], body.add_special_tokens, ChatReply)
+        return await self._answer(request, body, [text], body.add_special_tokens, self._reading(body, text))
 
     async def reset_prefix_cache(self, request: web.Request) -> web.Response:
         return web.json_response({"success": await self._link.reset_prefix_cache()})
@@ -125,9 +127,12 @@ class Api(Collector):
         if self._settings.draft_tokens:
             yield CounterMetricFamily("llmeng:draft_tokens", "Tokens guessed.", stats.draft_tokens)
             yield CounterMetricFamily("llmeng:accepted_tokens", "Guesses that were right.", stats.accepted_tokens)
+        if self._settings.draft_is_separate:
+            yield CounterMetricFamily("llmeng:ssd_queries", "Times that a sequence needed guesses.", stats.draft_rounds)
+            yield CounterMetricFamily("llmeng:ssd_hits", "Times that they had been prepared.", stats.prepared_rounds)
 
     async def _answer(
-        self, request: web.Request, body: Body, prompts: list[str | list[int]], add_special: bool, kind: type[Reply]
+        self, request: web.Request, body: Body, prompts: list[str | list[int]], add_special: bool, reading: Reading
     ) -> web.StreamResponse:
         name = self._settings.served_name
         if body.model not in (None, name):
@@ -138,14 +143,13 @@ class Api(Collector):
         if sum(map(len, encoded)) * body.n > max(MAX_PROMPT_TOKENS, self._settings.max_context):
             message = f"a request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens; send fewer"
             raise ApiError(message, code="context_length_exceeded")
-        schema = body.schema()
-        grammar = "" if schema is None else await asyncio.to_thread(self._compile, schema)
+        grammar = await self._grammar(body, reading)
         commands = [
             plan(body, next(self._ids), prompt, copy, self._config, self._settings.max_context, grammar)
             for prompt in encoded
             for copy in range(body.n)
         ]
-        reply = kind(name, body, commands, self._tokenizer)
+        reply = (ChatReply if isinstance(body, ChatBody) else Reply)(name, body, commands, self._tokenizer, reading)
         if body.stream:
             return await self._stream(request, reply)
         await self._link.generate(reply)
@@ -154,27 +158,44 @@ class Api(Collector):
     def _render(self, body: ChatBody) -> str:
         if self._template is None:
             raise ApiError("this model has no chat template; use /v1/completions")
-        if body.may_call and not self._reads_calls:
-            raise ApiError(
-                "the engine cannot read this model's own tool calls, only JSON in <tool_call> tags; "
-                'set tool_choice to "required", a tool or "none"'
-            )
+        remedy = 'set tool_choice to "required", a tool or "none"'
+        if body.may_call and not self._call_reader:
+            raise ApiError(f"the engine cannot read this model's own tool calls, if it makes any; {remedy}")
+        if body.may_call and self._call_reader is not TaggedCalls and body.response_format.schema is not None:
+            raise ApiError(f"this model's own tool calls cannot be told from a reply under response_format; {remedy}")
         messages = [each.for_template() for each in body.messages]
         names: dict[str, Any] = {"messages": messages, "add_generation_prompt": body.add_generation_prompt}
         names |= {"tools": body.tools} if body.tools else {}
+        effort = body.reasoning_effort
+        defaults: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         try:
-            return self._template.render(body.chat_template_kwargs | names)
+            return self._template.render(defaults | body.chat_template_kwargs | names)
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise ApiError(f"the model's chat template refused these messages: {error}") from error
 
-    def _compile(self, schema: dict[str, Any]) -> str:
-        """The schema's grammar. It is tried here, so that the step loop only ever gets one that works."""
-        try:
-            from llguidance import LLMatcher
+    def _reading(self, body: ChatBody, prompt: str) -> Reading:
+        stage = stage_after(prompt) if self._settings.reasoning_parser or body.asks_for_reasoning else "content"
+        kind = BareCalls if body.must_call else self._call_reader if body.may_call else None
+        calls = partial(kind, functions_of(body.tools), parallel=body.parallel_tool_calls) if kind else None
+        return Reading(
+            stage, body.include_reasoning is not False, calls, self._tags if calls or stage != "content" else {}
+        )
 
-            if len(text := json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
-                raise ValueError(f"it may have at most {MAX_SCHEMA_CHARACTERS:,} characters")
-            matcher = self._grammars.compile(grammar := LLMatcher.grammar_from_json_schema(text, JSON_STYLE)).result()
+    async def _grammar(self, body: Body, reading: Reading) -> str:
+        """Empty if the reply is free. It is tried here, so that the step loop only ever gets one that works."""
+        chat = body if isinstance(body, ChatBody) else None
+        if body.response_format.schema is None and not (chat and chat.must_call):
+            return ""
+
+        def write() -> str:
+            return reply_grammar(
+                body.schema() or {}, reading.stage, or_calls=bool(chat and chat.may_call), tags=self._tags
+            )
+
+        try:
+            grammar = await asyncio.to_thread(write)
+            # Others may be waiting for the same one, so a client that leaves must not cancel it.
+            matcher = await asyncio.shield(asyncio.wrap_future(self._grammars.compile(grammar)))
             if matcher.is_error():
                 raise ValueError(matcher.get_error().partition("\n")[0])
         except ImportError as error:

@@ -53,7 +53,6 @@ def _bind(host: str, port: int) -> socket.socket:
 async def _serve(listener: socket.socket, channel: socket.socket, config: ModelConfig, folder: Path) -> int:
     tokenizer, template = load_tokenizer(folder), load_chat_template(folder)
     grammars = Grammars(folder, config)
-    grammars.index_vocabulary()
     loop = asyncio.get_running_loop()
     _, link = await loop.create_unix_connection(Link, sock=channel)
     asked_to_stop = asyncio.Event()

@@ -1,5 +1,6 @@
 """Turn settings into runners: choose the device, load the weights, and give the remaining memory to the cache."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -29,7 +30,10 @@ def load_runners(asked: Settings, config: ModelConfig, folder: Path, rank: int =
     models, peers = [shard.config, *(draft.config for draft, _ in drafts)], None
     if shard.ranks > 1:
         settings, peers = choose_all_reduce(settings, models)
-    blocks = count_blocks(settings, models)
+    blocks = count_blocks(settings, [shard.config] if _draft_has_own_gpu(settings) else models)
+    if settings.draft_is_separate:
+        drafts = []
+        _share_threads(settings)
     if shard.ranks > 1:
         blocks = least(blocks, settings.device)
     tokens = blocks * cache_format(settings, shard.config).block_size
@@ -52,9 +56,40 @@ def load_runners(asked: Settings, config: ModelConfig, folder: Path, rank: int =
         raise StartError("the GPU ran out of memory; lower --memory-fraction or --max-batch-tokens") from error
 
 
+def load_separate_draft(settings: Settings, target: ModelConfig, blocks: int, spare_blocks: int) -> Runner:
+    """In the draft's own process: with up to the model's `blocks`, and `spare_blocks` more."""
+    assert settings.draft_model
+    shard, folder = _find_draft(settings.draft_model, settings, target, 0)
+    own_gpu, index = _draft_has_own_gpu(settings), settings.local_ranks
+    settings = replace(settings, tensor_parallel=1, nnodes=1)
+    _share_threads(settings)
+    if own_gpu:
+        torch.cuda.set_device(index)
+        roomy = replace(settings, max_running=settings.max_running + spare_blocks)
+        blocks = min(blocks, count_blocks(roomy, [shard.config]) - spare_blocks)
+        if blocks * cache_format(settings, shard.config).block_size < settings.max_context:
+            raise StartError(f"its GPU cannot cache {settings.max_context} tokens; lower --max-context")
+    elif settings.device == "cuda":
+        print("llmeng: there is no GPU to spare, so the draft takes turns with the model", file=sys.stderr)
+    try:
+        return _load_runner(settings, shard, folder, blocks + spare_blocks, None)[1]
+    except torch.OutOfMemoryError as error:
+        raise StartError("the GPU ran out of memory; lower --memory-fraction or --max-batch-tokens") from error
+
+
+def _draft_has_own_gpu(settings: Settings) -> bool:
+    return settings.draft_is_separate and settings.device == "cuda" and torch.cuda.device_count() > settings.local_ranks
+
+
+def _share_threads(settings: Settings) -> None:
+    """The model and a separate draft compute at the same time."""
+    if settings.device == "cpu":
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+
+
 def _find_draft(name: str, settings: Settings, target: ModelConfig, rank: int) -> tuple[Shard, Path]:
     config, folder = read_draft(name, settings, target, with_weights=not settings.dummy_weights)
-    return Shard(config, rank, settings.tensor_parallel), folder
+    return Shard(config, 0, 1) if settings.draft_is_separate else Shard(config, rank, settings.tensor_parallel), folder
 
 
 def _load_runner(

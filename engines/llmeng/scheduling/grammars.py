@@ -1,8 +1,7 @@
 """llguidance's grammars for one model: compiling them, and the tokens that they allow."""
 
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,16 +17,15 @@ MASKING_THREADS = max(1, min(8, (os.cpu_count() or 1) // 2))
 
 
 class Grammars:
+    """Making one indexes the vocabulary, which holds the GIL for up to a second. If that fails, so does `compile`."""
+
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._folder = folder
         self._config = config
         self._threads = ThreadPoolExecutor(COMPILING_THREADS)
+        self._indexed = self._threads.submit(self._index)
+        wait([self._indexed])
         self._compiled = lru_cache(REMEMBERED)(lambda grammar: self._threads.submit(self._compile, grammar))
-
-    def index_vocabulary(self) -> None:
-        """At the start, since it holds the GIL for up to a second. A request that needs it is told why it failed."""
-        with suppress(ImportError, OSError, ValueError):
-            self._tokenizer  # noqa: B018
 
     def compile(self, grammar: str) -> "Future[LLMatcher]":
         """In a thread. The result is shared, so use a `deep_copy`. A bad grammar leaves it in its error state."""
@@ -57,7 +55,7 @@ class Grammars:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self._indexed.result(), grammar, log_level=0)
         matcher.compute_bitmask()  # Some limits show only here.
         return matcher
 
@@ -67,8 +65,7 @@ class Grammars:
 
         return LLExecutor(MASKING_THREADS)
 
-    @cached_property
-    def _tokenizer(self) -> "LLTokenizer":
+    def _index(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
         if not self._config.eos_ids:

@@ -27,18 +27,19 @@ class DraftCache:
         self._seats: dict[int, _Progress] = {}
         self._keys: dict[int, bytes] = {}  # of the full blocks that others may share
 
-    def catch_up(self, wanted: list[Wanted]) -> tuple[Batch, list[int]]:
-        """One batch for the draft to read, and the indices of the decodes that it must then guess for.
+    def catch_up(self, wanted: list[Wanted]) -> tuple[Batch, dict[int, bool]]:
+        """One batch for the draft to read, and the decodes that it must then guess for, by index.
 
+        With each goes whether the draft also guessed in that sequence's step before.
         A round of guessing starts by reading a sequence's last two tokens, so its cache needs those before them.
         """
-        batch, ready, budget, size = [], [], self._max_batch_tokens, self._block_size
+        batch, ready, budget, size = [], {}, self._max_batch_tokens, self._block_size
         for index, (chunk, sequence, _) in enumerate(wanted):
             progress = self._seats.get(chunk.seat)
             if progress is None or progress.blocks is not sequence.blocks:
                 progress = _Progress(sequence.blocks, self._shared_blocks(sequence) * size)
-            needed = chunk.start - 1
-            start = needed if progress.guessed_at == sequence.steps - 1 else min(progress.cached, needed)
+            needed, continues = chunk.start - 1, progress.guessed_at == sequence.steps - 1
+            start = needed if continues else min(progress.cached, needed)
             end = min(needed, start + budget)
             for block in sequence.blocks[start // size :]:
                 self._keys.pop(block, None)
@@ -50,7 +51,7 @@ class DraftCache:
                 self._keys.update(zip(sequence.blocks[full], sequence.keys[full], strict=False))
             self._seats[chunk.seat] = _Progress(sequence.blocks, end, sequence.steps if end == needed else None)
             if end == needed:
-                ready.append(index)
+                ready[index] = continues
         return sorted(batch, key=lambda chunk: len(chunk.tokens) > 1), ready
 
     def _shared_blocks(self, sequence: Sequence) -> int:
@@ -69,7 +70,8 @@ class DraftModel:
         self._cache = cache
 
     def propose(self, wanted: list[Wanted]) -> Proposal:
-        reading, ready = self._cache.catch_up(wanted)
+        reading, caught_up = self._cache.catch_up(wanted)
+        ready = list(caught_up)
         if reading:
             self._executor.launch(reading)
         passes: list[tuple[list[int], Callable[[], Sampled]]] = []
@@ -83,8 +85,7 @@ class DraftModel:
                     guesses[index].append(token)
             return guesses
 
-        guessed = set(passes[0][0] if passes else ())
-        counts = (each.guesses if index in guessed else 0 for index, each in enumerate(wanted))
+        counts = (each.guesses if index in caught_up else 0 for index, each in enumerate(wanted))
         return Proposal([[HELD - 1 - n for n in range(count)] for count in counts], values, bool(reading))
 
 

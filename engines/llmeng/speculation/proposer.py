@@ -21,10 +21,11 @@ class Proposal(NamedTuple):
     guesses: list[abc.Sequence[int]]  # for its chunk: token ids, or tokens HELD on the device
     values: abc.Callable[[], list[list[int]]]  # waits for the ids
     catching_up: bool = False  # A draft first had to read text, so the step's time says nothing about guessing.
+    prepared: int = 0  # decodes whose guesses were ready before they were asked for
 
     @staticmethod
-    def known(guesses: list[list[int]], *, catching_up: bool = False) -> "Proposal":
-        return Proposal(list(guesses), lambda: guesses, catching_up)
+    def known(guesses: list[list[int]]) -> "Proposal":
+        return Proposal(list(guesses), lambda: guesses)
 
 
 class Proposer(Protocol):

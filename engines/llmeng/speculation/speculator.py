@@ -24,6 +24,7 @@ class Speculator:
     """Without a `payoff`, it always guesses."""
 
     def __init__(self, settings: Settings, scheduler: Scheduler, proposer: Proposer, payoff: Payoff | None) -> None:
+        self.rounds = self.prepared = 0  # decodes that got guesses, and those of them whose guesses were ready
         self._settings = settings
         self._scheduler = scheduler
         self._proposer = proposer
@@ -45,6 +46,7 @@ class Speculator:
         for (chunk, sequence, _), guesses in zip(wanted.values(), proposal.guesses, strict=True):
             if not guesses:
                 continue
+            self.rounds += 1
             chunk.guesses = guesses
             sequence.unsure += len(guesses)
             if guesses[0] < 0:
@@ -55,6 +57,7 @@ class Speculator:
                 self._owed += rate * len(guesses)
                 chunk.forced = min(int(self._owed), len(guesses))
                 self._owed -= chunk.forced
+        self.prepared += proposal.prepared
         usual = not proposal.catching_up and all(sequence.steps > 1 for sequence, _ in owners)
         self._in_flight.append(_Timed(len(batch) if usual else 0, guessing))
         return lambda: dict(zip(wanted, proposal.values(), strict=True))
