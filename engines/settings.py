@@ -27,6 +27,7 @@ COMMON = {
     "quantization": Setting(str, neutral="none"),
     "eager": Setting(bool, neutral=False),
     "speculative": Setting(str, neutral="none"),
+    "forced_acceptance": Setting(float),
     "dummy_weights": Setting(bool, neutral=False),
     "trust_remote_code": Setting(bool, neutral=False),
 }
@@ -41,7 +42,7 @@ KEY = {"api_key_env": Setting(str)}
 
 MAX_RUNNING = 256
 OPEN_ENDED_RUNNING = 1024  # for a load with no bound of its own: what vLLM, LMDeploy and xLLM take on an H100
-SPECULATIVE_METHODS = ("ngram", "draft", "eagle", "eagle3", "mtp")
+SPECULATIVE_METHODS = ("ngram", "draft", "eagle", "eagle3", "mtp", "ssd")
 
 _TRUTH = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(("false", "off", "no", "0"), False)
 _EXPECTED = {
@@ -136,9 +137,9 @@ def _word(value: Any) -> str:
 def speculation(text: str) -> Speculation:
     """Reads METHOD[:TOKENS[:MODEL]]."""
     match = re.fullmatch(rf"({'|'.join(SPECULATIVE_METHODS)})(?::([1-9]\d*)(?::(.+))?)?", text)
-    if not match or (match[1] in ("draft", "eagle", "eagle3") and not match[3]):
+    if not match or (match[1] in ("draft", "eagle", "eagle3", "ssd") and not match[3]):
         raise EngineError(
-            f"The setting speculative must be none, ngram[:TOKENS], mtp[:TOKENS], or draft, eagle or eagle3 "
+            f"The setting speculative must be none, ngram[:TOKENS], mtp[:TOKENS], or draft, eagle, eagle3 or ssd "
             f"followed by :TOKENS:MODEL, not {text!r}."
         )
     return Speculation(match[1], int(match[2] or 3), match[3])

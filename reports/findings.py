@@ -343,6 +343,17 @@ UNREAL_SPECULATION = Kind(
     tag="unreal speculation",
     grouped=True,
 )
+FORCED_ACCEPTANCE = Kind(
+    "forced_acceptance",
+    "warning",
+    "Speculation accepted a set share of its guesses, right or not, so the replies are not the model's",
+    "Use it only to time speculation, at a rate that you measured on real traffic.",
+    ranked="separately",
+    lead_note="Forced acceptance",
+    export_note="from speculation at a forced acceptance rate",
+    tag="forced acceptance",
+    grouped=True,
+)
 UNVERIFIED = Kind(
     "unverified",
     "warning",

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NoReturn
 
+from engines.settings import Speculation, speculation
 from engines.spec import Engine, Refusal, Setting, Site
 
 # For each setting, the flag that takes its value, or else the words for each value that the engine can honour.
@@ -53,6 +54,26 @@ def served_name(engine: Engine) -> str:
 def loopback_only(site: Site, address_variable: str) -> dict[str, str]:
     """Has an engine's processes find each other on loopback, if its API is there."""
     return {address_variable: site.host} if site.host == "127.0.0.1" else {}
+
+
+def usual_speculation(engine: Engine) -> Speculation:
+    """For an engine that has most methods, but not llmeng's own."""
+    asked = speculation(engine.settings["speculative"])
+    if asked.method == "ssd":
+        refuse(engine, "speculative=ssd", f"Only llmeng has it; here, use draft:{asked.tokens}:{asked.model}.")
+    return asked
+
+
+def forced_guesses(engine: Engine, effective: dict[str, Any]) -> float | None:
+    """How many of a step's guesses the engine must accept on average, if that is forced. Notes it in `effective`."""
+    if (rate := engine.settings.get("forced_acceptance")) is None:
+        return None
+    method = engine.settings.get("speculative", "none")
+    if method == "none" or (asked := speculation(method)).method == "ngram":
+        remedy = "Set speculative to a method that guesses in every step, such as draft:TOKENS:MODEL; ngram does not."
+        refuse(engine, f"forced_acceptance={rate}", remedy)
+    effective["forced_acceptance"] = rate
+    return round(float(rate) * asked.tokens, 6)
 
 
 def speculating(values: Mapping[str, Any], algorithm: str) -> dict[str, str]:

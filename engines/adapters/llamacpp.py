@@ -3,7 +3,16 @@
 from pathlib import Path
 
 from engines.adapters import axes
-from engines.adapters.flags import Table, cpu_threads, own_flags, refuse, served_name, speculating, translate
+from engines.adapters.flags import (
+    Table,
+    cpu_threads,
+    forced_guesses,
+    own_flags,
+    refuse,
+    served_name,
+    speculating,
+    translate,
+)
 from engines.settings import cpu_cache_tokens, levelled, speculation, wanted_cache_tokens
 from engines.spec import (
     Adapter,
@@ -62,6 +71,8 @@ def launch(engine: Engine, site: Site) -> Launch:
             refuse(engine, f"speculative={asked.method}", "It takes mtp; choose its other kinds with args.")
         effective |= speculating(values, "draft-mtp")
         flags += ["--spec-type", "draft-mtp", "--spec-draft-n-max", str(asked.tokens)]
+    if (forced := forced_guesses(engine, effective)) is not None:
+        flags += ["--spec-synth-len", f"{1 + forced:g}"]
 
     weights, reads = _weights(engine, site)
     name = served_name(engine)

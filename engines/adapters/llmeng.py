@@ -2,7 +2,16 @@
 
 from engines import PROJECT_VERSION
 from engines.adapters import axes
-from engines.adapters.flags import Table, choice, refuse, served_name, speculating, translate
+from engines.adapters.flags import (
+    Table,
+    choice,
+    forced_guesses,
+    refuse,
+    served_name,
+    speculating,
+    translate,
+)
+from engines.adapters.parsers import parser_flags
 from engines.adapters.vllm import metric_names
 from engines.settings import levelled, speculation
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
@@ -16,6 +25,11 @@ OWN = {
     "share_gpu": Setting(bool),
 }
 SHARED_GPU = "The ranks took turns on one GPU, which checks their results and says nothing about their speed."
+ALGORITHMS = {
+    "ngram": "prompt lookup, matching 2 to 4 tokens",
+    "draft": "draft model",
+    "ssd": "draft model on a device of its own, drafting while the model verifies",
+}
 WITHOUT_PREFIX_CACHE = ("int4", "int2")
 FLAGS: Table = {
     "dtype": "--dtype",
@@ -45,12 +59,17 @@ def launch(engine: Engine, site: Site) -> Launch:
     reads: tuple[str, ...] = ()
     if asked := effective.get("speculative"):
         how = speculation(asked)
-        if how.method != ("draft" if how.model else "ngram"):
-            refuse(engine, f"speculative={asked}", "Use ngram[:TOKENS] or draft:TOKENS:MODEL.")
-        effective |= speculating(values, "draft model" if how.model else "prompt lookup, matching 2 to 4 tokens")
+        if how.method not in ALGORITHMS or (how.method == "ngram" and how.model):
+            refuse(engine, f"speculative={asked}", "Use ngram[:TOKENS], draft:TOKENS:MODEL or ssd:TOKENS:MODEL.")
+        effective |= speculating(values, ALGORITHMS[how.method])
+        if how.method == "ssd" and engine.device == "cuda":
+            effective["gpus"] = values.get("tensor_parallel", 1) + 1
         if how.folder:
             reads = (how.folder,)
-            flags[flags.index("--speculative") + 1] = f"draft:{how.tokens}:{reads[0]}"
+            flags[flags.index("--speculative") + 1] = f"{how.method}:{how.tokens}:{reads[0]}"
+    if forced_guesses(engine, effective) is not None:
+        flags += ["--forced-acceptance", str(values["forced_acceptance"])]
+    flags += parser_flags(engine, "llmeng")
     name = served_name(engine)
     words = (
         *("--model", site.model, "--served-name", name),

@@ -26,9 +26,11 @@ _FLAGS = {
     "eager": "--enforce-eager --eager-mode --enable-graph --cb-use-cuda-graph --disable-cuda-graph",
     "speculative": "-sc --speculative-config --speculative-algorithm --speculative-num-draft-tokens "
     "--num-speculative-tokens --spec-type --spec-draft-n-max",
+    "forced_acceptance": "--forced-acceptance --spec-synth-len --spec-synth-rates",
 }
 _SETTING_OF = {flag: key for key, flags in _FLAGS.items() for flag in flags.split()}
-_ALWAYS_RECORDED = ("tensor_parallel", "data_parallel", "dummy_weights")  # left out, they mean one GPU and real weights
+# Left out, these mean one GPU, real weights and real acceptance.
+_ALWAYS_RECORDED = ("tensor_parallel", "data_parallel", "dummy_weights", "forced_acceptance")
 _MORE_GPUS = {
     *("-pp", "--pp", "--pp-size", "--pipeline-parallel", "--pipeline-parallel-size"),
     *("-pcp", "--prefill-context-parallel-size"),

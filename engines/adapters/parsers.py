@@ -1,7 +1,7 @@
 """The parsers with which each engine reads a model's tool calls and reasoning, by the names in its source.
 
 A model's family does not decide them, since Qwen3 and Qwen3-Coder share one architecture. Its chat template does.
-llama.cpp, transformers and llmeng take no flag: they go by the template themselves.
+llama.cpp and transformers take no flag: they go by the template themselves.
 """
 
 import re
@@ -17,6 +17,7 @@ class Format(NamedTuple):
     lmdeploy: str | None = None
     trtllm: str | None = None
     xllm: str | None = None
+    llmeng: str | None = None
 
 
 _DEEPSEEK_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"
@@ -37,13 +38,21 @@ TOOL_FORMATS = {
     "minimax-m2": Format("<minimax:tool_call>", "minimax_m2", "minimax-m2"),
     "gemma-4": Format(r"\Agemma4", "gemma4", "gemma4"),
     "qwen3-coder": Format(
-        "<function=.*<parameter=", "qwen3_coder", "qwen3_coder", "qwen3coder", "qwen3_coder", "qwen3_coder"
+        "<function=.*<parameter=",
+        "qwen3_coder",
+        "qwen3_coder",
+        "qwen3coder",
+        "qwen3_coder",
+        "qwen3_coder",
+        "qwen3_coder",
     ),
-    "mistral": Format(r"\[TOOL_CALLS\]", "mistral", "mistral"),
+    "mistral": Format(r"\[TOOL_CALLS\]", "mistral", "mistral", llmeng="mistral"),
     "llama-4": Format(r"<\|header_start\|>", "llama4_pythonic", "pythonic"),
-    "llama-3": Format(r"<\|start_header_id\|>(?!.*<tool_call>)", "llama3_json", "llama3", "llama3"),
+    "llama-3": Format(
+        r"<\|start_header_id\|>(?!.*<tool_call>)", "llama3_json", "llama3", "llama3", llmeng="llama3_json"
+    ),
     # JSON in <tool_call> tags, as Qwen3 writes. Any other model gets it too, as vLLM takes no tools without a parser.
-    "hermes": Format("", "hermes", "qwen25", "qwen", "qwen3", "qwen25"),
+    "hermes": Format("", "hermes", "qwen25", "qwen", "qwen3", "qwen25", "hermes"),
 }
 REASONING_FORMATS = {
     "harmony": Format(r"<\|channel\|>", "openai_gptoss", "gpt-oss"),
@@ -56,10 +65,16 @@ REASONING_FORMATS = {
     "glm-4.5": Format("<arg_key>", "glm45", "glm45", "default", None, "glm45"),
     "minimax-m2": Format("<minimax:tool_call>", "minimax_m2", "minimax", "default", "deepseek-r1"),
     "gemma-4": Format(r"\Agemma4", "gemma4", "gemma4"),
-    "qwen3": Format("enable_thinking.*<think>", "qwen3", "qwen3", "default", "qwen3", "qwen3"),
+    "qwen3": Format("enable_thinking.*<think>", "qwen3", "qwen3", "default", "qwen3", "qwen3", "qwen3"),
     # The prompt itself opens the thought, as for DeepSeek-R1 and Qwen3's Thinking models.
     "always": Format(
-        "add_generation_prompt.*<think>", "deepseek_r1", "deepseek-r1", "default", "deepseek-r1", "deepseek-r1"
+        "add_generation_prompt.*<think>",
+        "deepseek_r1",
+        "deepseek-r1",
+        "default",
+        "deepseek-r1",
+        "deepseek-r1",
+        "deepseek_r1",
     ),
 }
 _FLAGS = {"trtllm": ("--tool_parser", "--reasoning_parser"), "xllm": ("--tool_call_parser", "--reasoning_parser")}

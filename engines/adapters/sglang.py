@@ -7,15 +7,17 @@ from engines.adapters.flags import (
     Table,
     at_least,
     cpu_threads,
+    forced_guesses,
     loopback_only,
     own_flags,
     refuse,
     served_name,
     speculating,
     translate,
+    usual_speculation,
 )
 from engines.adapters.parsers import parser_flags
-from engines.settings import Speculation, cpu_cache_tokens, levelled, speculation
+from engines.settings import Speculation, cpu_cache_tokens, levelled
 from engines.spec import Adapter, Availability, Dialect, Engine, Installation, Launch, Setting, Site
 
 VERSION = "1.0.1"
@@ -66,7 +68,7 @@ def launch(engine: Engine, site: Site) -> Launch:
     if "max_batch_tokens" in values and values["chunked_prefill"]:
         flags += ["--chunked-prefill-size", str(values["max_batch_tokens"])]
     if "speculative" in values:
-        asked = speculation(values["speculative"])
+        asked = usual_speculation(engine)
         effective |= speculating(values, NGRAM if asked.method == "ngram" else ALGORITHMS[asked.method])
         flags += _speculative_flags(asked)
     if values.get("metrics", True):
@@ -75,6 +77,8 @@ def launch(engine: Engine, site: Site) -> Launch:
 
     # By default its /health generates a token.
     env = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0", **loopback_only(site, "SGLANG_HOST_IP")}
+    if (forced := forced_guesses(engine, effective)) is not None:  # By default it would write one fixed token.
+        env |= {"SGLANG_SIMULATE_ACC_LEN": f"{1 + forced:g}", "SGLANG_SIMULATE_ACC_TOKEN_MODE": "real-draft-token"}
     if context := values.get("max_context") or engine.model_context:
         # Where the longest request is not known, as in an evaluation, it may fill the context.
         if (engine.context or context) + RESERVED_TOKENS > context:

@@ -4,9 +4,9 @@ import json
 from pathlib import PurePath
 from typing import Any
 
-from engines.adapters.flags import Table, refuse, speculating, translate
+from engines.adapters.flags import Table, forced_guesses, refuse, speculating, translate, usual_speculation
 from engines.adapters.parsers import parser_flags
-from engines.settings import OPEN_ENDED_RUNNING, levelled, speculation
+from engines.settings import OPEN_ENDED_RUNNING, levelled
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
 
 VERSION = "1.2.1"
@@ -48,8 +48,14 @@ def launch(engine: Engine, site: Site) -> Launch:
     if "dummy_weights" in values:
         options["load_format"] = "dummy"
     if "speculative" in values:
-        options["speculative_config"] = config = _speculative_config(engine, values["speculative"])
+        options["speculative_config"] = config = _speculative_config(engine)
         effective |= speculating(values, config["decoding_type"])
+    env = {"TRTLLM_NO_USAGE_STATS": "1"}
+    if (forced := forced_guesses(engine, effective)) is not None:
+        if forced % 1 and values["speculative"].startswith("draft"):  # It would fall back to real acceptance.
+            remedy = "With a draft model it forces only a whole number of guesses: choose such a share."
+            refuse(engine, f"forced_acceptance={values['forced_acceptance']}", remedy)
+        env["TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"] = f"{forced:g}"
     command = (
         *(site.program("trtllm-serve"), site.model, "--host", site.host, "--port", str(site.port), *flags),
         *("--extra_llm_api_options", f"{site.scratch}/{OPTIONS_FILE}"),
@@ -57,14 +63,14 @@ def launch(engine: Engine, site: Site) -> Launch:
     return Launch(
         commands=(command,),
         served_name=PurePath(site.model).name if site.model.startswith("/") else site.model,
-        env={"TRTLLM_NO_USAGE_STATS": "1"},
+        env=env,
         files={OPTIONS_FILE: json.dumps(options, indent=2)},  # JSON is YAML
         effective=effective,
     )
 
 
-def _speculative_config(engine: Engine, text: str) -> dict[str, Any]:
-    asked = speculation(text)
+def _speculative_config(engine: Engine) -> dict[str, Any]:
+    asked = usual_speculation(engine)
     if asked.method == "mtp":
         return {"decoding_type": "MTP", "num_nextn_predict_layers": asked.tokens}
     if asked.method == "eagle":

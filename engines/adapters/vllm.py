@@ -8,14 +8,16 @@ from engines.adapters.flags import (
     Table,
     at_least,
     cpu_threads,
+    forced_guesses,
     loopback_only,
     own_flags,
     served_name,
     speculating,
     translate,
+    usual_speculation,
 )
 from engines.adapters.parsers import parser_flags
-from engines.settings import Speculation, cpu_cache_tokens, levelled, speculation
+from engines.settings import Speculation, cpu_cache_tokens, levelled
 from engines.spec import Adapter, Availability, Dialect, Engine, Installation, Launch, Setting, Site
 
 VERSION = "0.36.0"
@@ -81,22 +83,25 @@ def engine_options(engine: Engine, site: Site) -> Launch:
             extra += ["--compilation-config", '{"custom_ops":["none"]}']
             caveat = STAND_IN
     flags, effective = translate(values, FLAGS)
+    forced = forced_guesses(engine, effective)
     if "speculative" in values:
-        asked = speculation(values["speculative"])
+        asked = usual_speculation(engine)
         effective |= speculating(values, ALGORITHMS.get(asked.method, asked.method))
-        flags += ["--speculative-config", _speculative_config(asked)]
+        flags += ["--speculative-config", _speculative_config(asked, forced)]
     return Launch(
         commands=((*flags, *extra),), served_name=served_name(engine), env=env, effective=effective, caveat=caveat
     )
 
 
-def _speculative_config(asked: Speculation) -> str:
-    config: dict[str, str | int] = {
+def _speculative_config(asked: Speculation, forced: float | None) -> str:
+    config: dict[str, str | float] = {
         "method": {"draft": "draft_model"}.get(asked.method, asked.method),
         "num_speculative_tokens": asked.tokens,
     }
     if asked.method == "ngram":  # by default it guesses only after a match of 5 tokens, so far less often than llmeng
         config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
+    if forced is not None:
+        config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 1 + forced}
     return json.dumps(config | ({"model": asked.source} if asked.source else {}), separators=(",", ":"))
 
 

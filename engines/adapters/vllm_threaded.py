@@ -13,7 +13,7 @@ from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
 
 OWN = {"admit_per_step": Setting(int), "gpus": Setting(int)}
 SCRIPT = Path(__file__).parents[1] / "threaded" / "__main__.py"
-NOT_PASSED_ON = ("tensor_parallel", "data_parallel", "speculative")
+NOT_PASSED_ON = ("tensor_parallel", "data_parallel", "speculative", "forced_acceptance")
 
 
 def launch(engine: Engine, site: Site) -> Launch:

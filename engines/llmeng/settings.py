@@ -10,6 +10,7 @@ import msgspec
 
 POLICIES = ("fifo", "spf", "ljf", "random")
 MAX_DRAFT_TOKENS = 16
+TAGGED_CALLS, BARE_CALLS = ("hermes", "qwen3_coder"), ("llama3_json", "mistral")  # by vLLM's names for their parsers
 MASTER_PORT = 29500
 PACKED_CACHES = ("int4", "int2")
 UNQUANTIZED_TOKENS = 64  # A sequence no longer than this reads nothing packed from those.
@@ -42,6 +43,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     quantization: str = "auto"
     kv_cache: str = "auto"
     profile: str | None = None
+    tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     speculative: str = "none"  # or ngram:TOKENS, draft:TOKENS:MODEL or ssd:TOKENS:MODEL
     forced_acceptance: float | None = None
@@ -127,6 +129,7 @@ def parse_flags(arguments: list[str]) -> Settings:
     add("--megakernel", choices=("auto", "on", "off"), help="decode very small batches in one launch")
     add("--quantization", choices=("auto", "fp8", "awq"), help="8- or 4-bit weights; auto follows the checkpoint")
     add("--kv-cache", choices=("auto", "fp8", *PACKED_CACHES), help="int4 and int2 turn the prefix cache off")
+    add("--tool-call-parser", choices=TAGGED_CALLS + BARE_CALLS, help="default: as the chat template writes calls")
     add("--reasoning-parser", choices=("qwen3", "deepseek_r1"), help="give what is in <think> tags a field of its own")
     add("--profile", metavar="FILE", help="write a PyTorch profiler trace of the first steps, for Perfetto")
     add(

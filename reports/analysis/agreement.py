@@ -14,7 +14,7 @@ from statistics import fmean, median_high
 from msgspec import structs
 
 from reports import findings
-from reports.checks.realism import has_dummy_weights
+from reports.checks.realism import forced_acceptance, has_dummy_weights
 from reports.grouping import group_by, listed
 from reports.metrics.precision import quantization_settings
 from reports.results import Agreement, CellResult
@@ -106,6 +106,8 @@ def _engine(trial: Trial) -> _Engine:
     answers = trial.server.answers or []
     silent = "it was asked to sample" if trial.cell.sampling else "it gave no greedy answers"
     unchecked = "it has dummy weights" if has_dummy_weights(trial) else None if answers else silent
+    if forced_acceptance(trial) is not None:
+        unchecked = "it was forced to accept guesses"
     return _Engine(trial, answers, _sense(answers), tuple(quantization_settings(trial.cell.settings)), unchecked)
 
 

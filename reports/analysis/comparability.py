@@ -53,8 +53,14 @@ def shows_throughput(cell: CellResult) -> bool:
 
 
 def substitutes(cell: CellResult) -> tuple[str, ...]:
-    """The codes of the findings that rank a cell only against its like, such as a simulator or dummy weights."""
-    return tuple(kind.code for kind in kinds_in(cell) if kind.ranked == "separately")
+    """The codes of the findings that rank a cell only against its like, such as a simulator or dummy weights.
+
+    Forced acceptance is alike only at the same rate, of as many guesses.
+    """
+    rates = {each.code: each.share for each in cell.warnings if each.code == findings.FORCED_ACCEPTANCE.code}
+    _, guesses, *_ = *str(cell.settings.get("speculative")).split(":"), "3"
+    codes = (kind.code for kind in kinds_in(cell) if kind.ranked == "separately")
+    return tuple(f"{code} {rates[code]} of {guesses}" if code in rates else code for code in codes)
 
 
 def comparable(one: CellResult, other: CellResult) -> bool:

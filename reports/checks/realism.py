@@ -22,11 +22,26 @@ def check_realism(trial: Trial, run: Run) -> Iterator[Finding]:
         yield findings.DUMMY_WEIGHTS.finding(
             "The weights are random, so answers are not checked and experts are routed unlike a real model's."
         )
-    if _speculated(trial) and (_has_generated_prompts(trial, run) or has_dummy_weights(trial)):
+    if (rate := forced_acceptance(trial)) is not None:
+        yield findings.FORCED_ACCEPTANCE.finding(
+            f"{rate:.0%} of the guesses were accepted, right or not, so answers are not checked.", share=rate
+        )
+    # A forced rate does not settle how often an n-gram matches, or how often a separate draft foresees the outcome.
+    settled = rate is not None and not _speculation(trial).startswith(("ngram", "ssd"))
+    if _speculated(trial) and not settled and (_has_generated_prompts(trial, run) or has_dummy_weights(trial)):
         yield findings.UNREAL_SPECULATION.finding(
             "Replies to random prompts, or from random weights, tend to loop, so guesses are accepted at another rate "
             "than in real use."
         )
+
+
+def forced_acceptance(trial: Trial) -> float | None:
+    rate = trial.cell.settings.get("forced_acceptance", trial.server.effective_settings.get("forced_acceptance"))
+    return float(rate) if isinstance(rate, int | float) else None
+
+
+def _speculation(trial: Trial) -> str:
+    return str(trial.cell.settings.get("speculative", trial.server.effective_settings.get("speculative")))
 
 
 def _speculated(trial: Trial) -> bool:

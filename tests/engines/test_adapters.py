@@ -112,6 +112,33 @@ def test_a_cpu_gets_float32(plan, name):
     assert "--dtype float32" in line(plan(name, device="cpu"))
 
 
+@pytest.mark.parametrize(
+    ("name", "method", "spelling"),
+    [
+        ("llmeng", "draft", "--forced-acceptance 0.6"),
+        ("vllm", "draft", '"rejection_sample_method":"synthetic","synthetic_acceptance_length":3.4'),
+        ("sglang", "draft", "SGLANG_SIMULATE_ACC_LEN=3.4"),
+        ("trtllm", "eagle3", "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS=2.4"),
+        ("llamacpp", "mtp", "--spec-synth-len 3.4"),
+    ],
+)
+def test_forced_acceptance_means_the_same_in_each_engine(plan, name, method, spelling):
+    launch = plan(name, {"speculative": f"{method}:4:/models/draft", "forced_acceptance": 0.6})
+    assert spelling in " ".join([*launch.commands[0], *map("=".join, launch.env.items())])
+    assert launch.effective["forced_acceptance"] == 0.6
+    with pytest.raises(EngineError, match="guesses in every step"):
+        plan(name, {"forced_acceptance": 0.6})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_only_llmeng_takes_ssd_and_its_draft_counts_as_a_gpu(plan, name):
+    if name == "llmeng":
+        assert plan(name, {"speculative": "ssd:3:/models/draft"}).effective["gpus"] == 2
+        return
+    with pytest.raises(EngineError, match="cannot honour speculative=ssd"):
+        plan(name, {"speculative": "ssd:3:/models/draft"})
+
+
 def test_llmeng_splits_and_speculates(plan):
     assert "--tensor-parallel 2" in line(plan("llmeng", {"tensor_parallel": 2}))
     drafting = plan("llmeng", {"speculative": "draft:4:/models/small"})
@@ -283,6 +310,7 @@ def test_a_models_parsers_follow_from_its_chat_template(template, formats):
     ("name", "flags"),
     [
         ("vllm", "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"),
+        ("llmeng", "--tool-call-parser hermes --reasoning-parser qwen3"),
         ("sglang", "--tool-call-parser qwen25 --reasoning-parser qwen3"),
         ("lmdeploy", "--tool-call-parser qwen --reasoning-parser default"),
         ("trtllm", "--tool_parser qwen3 --reasoning_parser qwen3"),

@@ -327,7 +327,9 @@ def test_reasoning_has_its_own_field_and_tools_and_schemas_follow_it(tiny_folder
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text((tiny_folder / "config.json").read_text().replace("257", "258"))
     (folder / "chat_template.jinja").write_text("<think>{{ '</think>' if enable_thinking is false }}")
-    with serving("--model", folder, "--dummy-weights", "--reasoning-parser", "qwen3") as server:
+    with serving(
+        "--model", folder, "--dummy-weights", "--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"
+    ) as server:
         options = {"messages": [{"role": "user"}], "seed": 1, "max_tokens": 400, "logit_bias": {257: 2}}
         ask = partial(server.client.chat.completions.create, model="m", **options)
         shaped = partial(ask, response_format=with_schema({"enum": ["a", "b"]}))
@@ -347,6 +349,8 @@ def test_reasoning_has_its_own_field_and_tools_and_schemas_follow_it(tiny_folder
         tool = {"type": "function", "function": {"name": "time"}}
         called = ask(tools=[tool], tool_choice=tool).choices[0].message
         assert (called.reasoning, called.tool_calls[0].function.arguments) == (message.reasoning, "{}")
+        either = shaped(tools=[tool], logit_bias={257: 100, 27: -100})  # It may not write "<".
+        assert either.choices[0].message.content in ('"a"', '"b"')
 
 
 def test_neutral_values_pass_and_chat_needs_a_template(tiny):

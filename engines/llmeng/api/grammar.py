@@ -28,9 +28,13 @@ def reply_grammar(
         return tokens.get(tag, f'"{tag}"')
 
     def up_to(name: str, tag: str) -> str:
-        return f"{name}: TEXT? {tokens[tag]}" if tag in tokens else f'{name}[lazy]: TEXT? "{tag}"'
+        """Text that the tag ends. Where that has a token, the text may not spell it, since readers would stop there."""
+        if tag not in tokens:
+            return f'{name}[lazy]: /(?s:.*)/ "{tag}"'
+        spelled = tag.replace("/", r"\/")
+        return f"{name}: {name.upper()}? {tokens[tag]}\n{name.upper()}: /(?s:.+)/ & ~/(?s:.*){spelled}(?s:.*)/"
 
     first = {"undecided": f"({opening(reasoning.OPEN)} thought GAP?)?", "reasoning": "thought GAP?", "content": ""}
     answer = f"(answer | ({opening(calls.OPEN)} call GAP?)+)" if or_calls else "answer"
-    rules = [up_to("thought", reasoning.CLOSE), up_to("call", calls.CLOSE), "TEXT: /(?s:.+)/", r"GAP: /\n{1,2}/"]
+    rules = [up_to("thought", reasoning.CLOSE), up_to("call", calls.CLOSE), r"GAP: /\n{1,2}/"]
     return "\n".join([f"start: {first[stage]} {answer}", *rules, f"answer: %json {text}"])

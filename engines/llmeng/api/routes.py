@@ -30,7 +30,7 @@ from engines.llmeng.api.tools import functions_of
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Ready
 from engines.llmeng.scheduling.grammars import Grammars
-from engines.llmeng.settings import PACKED_CACHES, UNQUANTIZED_TOKENS
+from engines.llmeng.settings import PACKED_CACHES, TAGGED_CALLS, UNQUANTIZED_TOKENS
 
 OPEN_PATHS = ("/health", "/metrics")
 INLINE_CHARACTERS = 1000  # Longer text is tokenized in a thread, so that it does not hold up the streams.
@@ -54,7 +54,10 @@ class Api(Collector):
         self._config = config
         self._tokenizer = tokenizer
         self._template = template
+        named = ready.settings.tool_call_parser
         self._call_reader = reader_for(template, tokenizer)
+        if named:
+            self._call_reader = TaggedCalls if named in TAGGED_CALLS else BareCalls
         self._tags = {token: tag for tag in TAGS if (token := tokenizer.token_to_id(tag)) is not None}
         self._grammars = grammars
         self._ids = itertools.count()
@@ -160,7 +163,10 @@ class Api(Collector):
             raise ApiError("this model has no chat template; use /v1/completions")
         remedy = 'set tool_choice to "required", a tool or "none"'
         if body.may_call and not self._call_reader:
-            raise ApiError(f"the engine cannot read this model's own tool calls, if it makes any; {remedy}")
+            raise ApiError(
+                f"the engine cannot read this model's own tool calls, if it makes any; {remedy}, "
+                "or start it with --tool-call-parser"
+            )
         if body.may_call and self._call_reader is not TaggedCalls and body.response_format.schema is not None:
             raise ApiError(f"this model's own tool calls cannot be told from a reply under response_format; {remedy}")
         messages = [each.for_template() for each in body.messages]

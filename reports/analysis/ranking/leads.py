@@ -75,7 +75,7 @@ def leaders(cells: Iterable[CellResult]) -> list[Leaders]:
         if len(same_work) > len(same_load):
             notes.append("Cells that did unequal work are not ranked against each other.")
         if len(set(map(substitutes, rankable))) > 1:
-            notes.append("Simulated cells, and those with dummy weights, are ranked only against their like.")
+            notes.append("Simulated cells, dummy weights and forced acceptance are ranked only against their like.")
         elif all(len(group) < 2 for group in same_load):
             notes.append("No two engines have a valid cell under the same load.")
         if any(len({cell.gpus for cell in group}) > 1 for group in same_work):

@@ -87,6 +87,21 @@ def test_speculation_on_generated_prompts_is_not_ranked(make, written, stored, u
     assert bool(leaders(make.results(trials, suite={"data_by_name": {"w": written}}).cells)) != unreal
 
 
+@pytest.mark.parametrize(
+    ("speculative", "rate", "ranked"),
+    [("eagle:3:d", 0.5, True), ("mtp", 0.5, True), ("mtp", 0.6, False), ("mtp:4", 0.5, False), ("ssd:3:d", 0.5, False)],
+)
+def test_forced_acceptance_is_ranked_only_against_its_like(make, speculative, rate, ranked):
+    def forced(label, speculative, rate):
+        settings = {"speculative": speculative, "forced_acceptance": rate}
+        return make.paced(label, [1], generated_prompts=True, settings=settings)
+
+    cells = make.results(forced("a", "draft:3:d", 0.5) + forced("b", speculative, rate) + make.paced("c", [2])).cells
+    assert ["forced_acceptance" in make.codes(cell.warnings) for cell in cells] == [True, True, False]
+    labels = [{cell.label for cell in each.latency.ranked} for each in leaders(cells) if each.latency]
+    assert labels == [{"a", "b"}] * ranked
+
+
 def cpu(share):
     return [findings.CPU_SHARED.finding("Busy.", share=share)]
 

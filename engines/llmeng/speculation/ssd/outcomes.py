@@ -94,7 +94,7 @@ class Outcomes:
             outcomes.append(Chunk((token,), row.start + 1, blocks, row.seat, row.sampling))
         if copies:
             sources, targets = torch.tensor(copies, device=cache.kv.device).T
-            by_block = cache.kv.view(torch.uint8).unflatten(3, (-1, cache.block_size))
+            by_block = torch.unflatten(cache.kv.view(torch.uint8), 3, (-1, cache.block_size))
             by_block[:, :, :, targets] = by_block[:, :, :, sources]
         return outcomes
 
