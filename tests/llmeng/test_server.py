@@ -93,7 +93,7 @@ def tiny_folder(tmp_path_factory, byte_tokenizer):
     folder = tmp_path_factory.mktemp("tiny")
     sizes = {"vocab_size": 257, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
     config = {"model_type": "qwen3", "num_attention_heads": 2, "max_position_embeddings": CONTEXT, "eos_token_id": 256}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
+    (folder / "config.json").write_text(json.dumps(config | sizes | {"num_key_value_heads": 2}))
     byte_tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
