@@ -369,7 +369,8 @@ def test_schemas_and_penalties_hold_with_a_batch_in_flight(
     assert (stats.draft_tokens > 0) == (speculative != "none")
 
 
-def test_a_separate_draft_prepares_guesses_in_its_own_process(generate, make_requests, tmp_path):
+def test_a_separate_draft_prepares_guesses_in_its_own_process(generate, make_requests, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     rest = {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 5003, "max_position_embeddings": 4096}
     (tmp_path / "config.json").write_text(json.dumps(sizes | rest))
