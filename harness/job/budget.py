@@ -20,7 +20,7 @@ from engines.launchers.url import host_and_port
 from engines.spec import Engine
 from harness.errors import InputError
 from reports.store.records import UNKNOWN, Records
-from workloads.request import Load, Request
+from workloads.request import History, Load, Request
 from workloads.tokenizer.tokens import token_counter
 from workloads.workload import Workload
 
@@ -71,7 +71,7 @@ class Budget:
     def __init__(self, limit: int, folder: Path, engine: Engine, tokenizer: str | None = None) -> None:
         self.limit, self.tokenizer = limit, tokenizer
         self._path = folder / "spent" / hashlib.sha256(account_of(engine).encode()).hexdigest()[:16]
-        self._count: Callable[[str], int] = functools.lru_cache(4096)(self._count_text)  # turns repeat their history
+        self._count: Callable[[str], int] = functools.lru_cache(4096)(self._count_text)  # requests repeat their tools
         self.begin()
 
     def begin(self) -> None:
@@ -83,7 +83,8 @@ class Budget:
     def admit(self, session: Iterable[Request]) -> bool:
         """Charges for the session, unless that would pass the limit."""
         requests = list(session)
-        inputs = [self._input(request) for request in requests]
+        histories: dict[History | None, int] = {None: 0}
+        inputs = [self._input(request, histories) for request in requests]
         tokens = sum(inputs) + sum(request.output_tokens for request in requests)
         self.refused = self.refused or self._add(tokens) + tokens > self.limit
         if not self.refused:
@@ -124,16 +125,25 @@ class Budget:
                 os.pwrite(file.fileno(), b"%19d\n" % (spent + tokens), 0)
         return spent
 
-    def _input(self, request: Request) -> int:
+    def _input(self, request: Request, histories: dict[History | None, int]) -> int:
         if request.input_tokens is not None:
             return request.input_tokens
-        prompt: Any = request.whole().prompt
+        prompt: Any = request.prompt
         if isinstance(prompt, str):
             return MESSAGE_TOKENS + self._count(prompt)
         if not (prompt and isinstance(prompt[0], dict)):
             return len(prompt)
         tools = TEMPLATE_TOKENS * 2 + self._count(json.dumps(request.chat_fields)) if request.chat_fields else 0
-        return TEMPLATE_TOKENS + tools + sum(MESSAGE_TOKENS + self._within(message) for message in prompt)
+        uncounted, link = [], request.history
+        while link and link not in histories:
+            uncounted.append(link)
+            link = link.before
+        for each in reversed(uncounted):
+            histories[each] = histories[each.before] + self._messages(each.part)
+        return TEMPLATE_TOKENS + tools + histories[request.history] + self._messages(prompt)
+
+    def _messages(self, messages: Any) -> int:
+        return sum(MESSAGE_TOKENS + self._within(message) for message in messages)
 
     def _within(self, value: Any) -> int:
         if isinstance(value, dict):

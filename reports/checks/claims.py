@@ -100,12 +100,13 @@ def _check_arrival(trial: Trial, records: Records) -> Iterator[Finding]:
     effect = "TPOT counts only tokens that were seen arriving."
     if names:
         effect = f"These figures are null, and meet no SLO: {', '.join(names)}."
-    if unseen.held_calls.any():
+    by_parser = unseen.held_calls | (unseen.buffered & (records.tool_call != UNKNOWN))
+    if by_parser.any() and not (unseen.buffered & ~by_parser).any():
         yield findings.BUFFERED_STREAM.finding(
-            f"{unseen.held_calls.sum()} of {replies} replies were tool calls, whose start a parser held back. {effect}",
+            f"The tool parser held back all or the start of {by_parser.sum()} of {replies} replies. {effect}",
             "Judge tool calls by their end-to-end time.",
         )
-    if (unseen.buffered & ~unseen.held_calls).any():
+    elif unseen.buffered.any():
         yield findings.BUFFERED_STREAM.finding(
             f"{unseen.buffered.sum()} of {replies} replies came at once or in large bursts, not as they were "
             f"generated. {effect}"

@@ -60,8 +60,10 @@ def check_consistency(trial: Trial, records: Records, requests: Requests) -> Ite
         faults.append("some requests have no outcome")
     if not (formulas.ttft(records)[succeeded] >= 0).all():
         faults.append("a request succeeded without a token after it was sent")
-    if cell.concurrency and (peak := formulas.peak_concurrency(records) or 0) > cell.concurrency:
-        faults.append(f"{peak} requests were open at once, over the cap of {cell.concurrency}")
+    # An agent's session may have several requests open.
+    peak = min(formulas.peak_concurrency(records) or 0, sessions.most_open(records)) if cell.concurrency else 0
+    if cell.concurrency and peak > cell.concurrency:
+        faults.append(f"{peak} {cell.unit} were open at once, over the cap of {cell.concurrency}")
     cut_short = trial.stopped_early or trial.problems or trial.client.lost_workers
     started = int((sessions.first_turns(records) & ~records.warmup).sum())
     if started < (cell.planned_requests or 0) and not cut_short:

@@ -23,6 +23,16 @@ def lives(records: Records) -> Floats:
     return ends - records.due[firsts]
 
 
+def most_open(records: Records) -> int:
+    """The most sessions that were under way at once. One that ends as another begins does not overlap it."""
+    if not len(firsts := np.flatnonzero(first_turns(records))):
+        return 0
+    began = np.fmin.reduceat(records.sent, firsts)
+    ended = np.maximum.reduceat(np.where(np.isnan(records.sent), -np.inf, records.ended), firsts)
+    began, ended = np.sort(began[np.isfinite(began)]), np.sort(ended[np.isfinite(began)])
+    return int((np.arange(1, len(began) + 1) - np.searchsorted(ended, began, side="right")).max(initial=0))
+
+
 def longest_think_s(records: Records) -> float | None:
     """The longest that a session went without an open request. None if no session had a second turn."""
     if not len(later := np.flatnonzero(~first_turns(records))):

@@ -47,3 +47,9 @@ def test_markup_that_a_parser_held_back_is_no_false_count_and_gives_no_tpot(make
     cell = make.cell(replies(make, 5, tokens=8, **text))
     assert (cell.valid, codes(cell), cell.metrics.tpot_ms.p50) == (True, {"buffered_stream"}, None)
     assert cell.metrics.e2e_ms.p50 == pytest.approx(170)
+
+
+def test_a_closed_loop_caps_an_agents_sessions_and_not_their_parallel_calls(make):
+    load = {"rate_type": "concurrency", "concurrency": 1, "unit": "sessions"}
+    assert make.cell([make.row(at, session=at) for at in (0, 0, 1, 1)], **load).valid
+    assert "inconsistent_records" in codes(make.cell([make.row(0, session=n) for n in (0, 0, 1, 1)], **load))
