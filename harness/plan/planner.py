@@ -1,5 +1,6 @@
 """Turns a suite into jobs. Whatever can be checked before an engine starts is checked here."""
 
+import logging
 import secrets
 from dataclasses import dataclass
 from typing import Literal
@@ -27,6 +28,9 @@ from harness.suite.spec import FLAGS, MAX_CELLS, MAX_TRIALS, Suite
 from reports.analysis.ranking.standings import unknown_baseline
 from reports.metrics.slo import parse_slo
 from reports.store.records import Run
+
+LONG_PAUSES_S = 600
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,9 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
         check_workloads(job, models[job.engine.model])
         backend.check_fit(job.engine, models[job.engine.model].facts)
     backend.check(jobs)
+    for name, think_s in {each.name: each.think_s for info in models.values() for each in info.workloads}.items():
+        if think_s > LONG_PAUSES_S:
+            log.warning("A session of %s may pause for %.0f minutes in all: see think and max_think.", name, think_s / 60)
     return Plan(suite, run, jobs, backend, models)
 
 
