@@ -33,7 +33,10 @@ Rows = Iterator[dict[str, Any]]
 
 def texts(length: int) -> Iterator[str]:
     code = "".join(path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py")))
-    return (f"{at} {code[at % (len(code) - length) : at % (len(code) - length) + length]}" for at in itertools.count(0, length))
+    return (
+        f"{at} {code[at % (len(code) - length) : at % (len(code) - length) + length]}"
+        for at in itertools.count(0, length)
+    )
 
 
 def mlperf(session: int, calls: int, text: Iterator[str]) -> Rows:

@@ -63,9 +63,7 @@ class Metrics(Struct, kw_only=True):
     goodput_per_s: Annotated[Figure, Metric("Goodput", "requests/s", "higher", abbreviation="good req/s")] = None
     tool_calls: Annotated[Validity | None, Metric("Replies with tool calls", "count")] = None
     json_replies: Annotated[Validity | None, Metric("JSON replies", "count")] = None
-    valid_share: Annotated[Figure, Metric("Valid replies", "%", abbreviation="valid replies", scale=100)] = (
-        None
-    )
+    valid_share: Annotated[Figure, Metric("Valid replies", "%", abbreviation="valid replies", scale=100)] = None
     preemptions: Annotated[Figure, Metric("Preemptions", "count")] = None
     acceptance_rate: Annotated[Figure, Metric("Accepted", "% of drafted tokens", scale=100)] = None
     gpu_utilisation: Annotated[Figure, Metric("GPU busy", "%", scale=100)] = None

@@ -73,7 +73,9 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
     backend.check(jobs)
     for name, think_s in {each.name: each.think_s for info in models.values() for each in info.workloads}.items():
         if think_s > LONG_PAUSES_S:
-            log.warning("A session of %s may pause for %.0f minutes in all: see think and max_think.", name, think_s / 60)
+            log.warning(
+                "A session of %s may pause for %.0f minutes in all: see think and max_think.", name, think_s / 60
+            )
     return Plan(suite, run, jobs, backend, models)
 
 

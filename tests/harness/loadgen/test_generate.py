@@ -8,7 +8,7 @@ import pytest
 from harness.loadgen.generate import generate
 from harness.loadgen.spec import LoadError
 from reports.metrics import sessions
-from reports.store.records import Outcome
+from reports.store.records import Check, Outcome
 from workloads.catalog import open_workload
 from workloads.parse import parse_data
 from workloads.request import History, Load, PromptForm, Request, Selection
@@ -185,3 +185,19 @@ def test_the_requests_do_not_depend_on_the_number_of_workers(sim, tmp_path):
 def test_a_load_without_an_end_is_refused(sim, send):
     with pytest.raises(LoadError, match="all at once"):
         send(sim().target(), duration_s=1)
+
+
+def test_replies_to_tools_and_schemas_are_checked_after_the_load(sim, send):
+    messages = [{"role": "user", "content": "one two three"}]
+    tools = [{"type": "function", "function": {"name": "ls"}}]
+    turns = (
+        Request(messages, None, 3, tools=tools),
+        Request(messages, None, 3, shared_tokens=1, likely_tokens=2, tools=tools, tool_choice="required"),
+        Request(messages, None, 3, response_format={"type": "json_object"}),
+    )
+    observed = send(sim().target(), source=lambda index: turns, concurrency=1, requests=1, warmup=1)
+    records = observed.records
+    assert list(records.tool_call[3:]) == [Check.NOT_COUNTED, Check.INVALID, -1]
+    assert list(records.json_reply[3:]) == [-1, -1, Check.INVALID]
+    assert observed.invalid_replies == {"cut off at the length limit": 2}
+    assert list(records.planned_cached[3:]) == [0, records.input_tokens[4] - 1, 0]
