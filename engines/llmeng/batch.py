@@ -45,6 +45,8 @@ class Chunk(msgspec.Struct, gc=False):
     constrained: bool = False  # If any chunk is, the batch is sampled only once `constrain` is called.
     guesses: Sequence[int] = ()  # may follow a lone token: each is kept if it is what is sampled in its place
     forced: int = -1  # if not negative, so many guesses are kept, whatever is sampled
+    keep: int = -1  # if not negative, the slot that gets the seat's recurrent state, before the batch runs
+    resume: int = -1  # and the slot that the seat then gets its state from
 
 
 Batch = list[Chunk]

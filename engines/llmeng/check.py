@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> int:
         config = read_config(find_model(settings.model, with_weights=False))
         check_features(settings, config)
         check_limits(settings, config)
-        if INSISTS in arguments and (reason := without_prefix_cache(settings, config)):
+        if INSISTS in arguments and (reason := without_prefix_cache(settings)):
             raise StartError(f"{reason} has no prefix cache; leave prefix_cache out")
         if settings.draft_model:
             read_draft(settings.draft_model, settings, config, with_weights=False)

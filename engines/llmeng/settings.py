@@ -34,6 +34,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_tokens: int = 0
     memory_fraction: float = 0
     prefix_cache: bool = True
+    kept_states: int = 0  # recurrent states in the prefix cache
     chunked_prefill: bool = True
     eager: bool = False
     dummy_weights: bool = False
@@ -121,6 +122,7 @@ def parse_flags(arguments: list[str]) -> Settings:
     add("--max-batch-tokens", type=_count, help="tokens in a step (default 8192 on a GPU, 1024 on a CPU)")
     add("--memory-fraction", type=float, help="of the device's memory (default 0.92 on a GPU, 0.25 on a CPU)")
     add("--no-prefix-cache", dest="prefix_cache", action="store_false")
+    add("--kept-states", type=_count, help="recurrent states in Qwen3.5's prefix cache (default: by the free memory)")
     add("--no-chunked-prefill", dest="chunked_prefill", action="store_false")
     add("--eager", action="store_true", help="no CUDA graphs")
     add("--dummy-weights", action="store_true", help="random weights: only the config and tokenizer are read")

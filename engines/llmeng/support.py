@@ -55,6 +55,8 @@ def check_features(settings: Settings, config: ModelConfig) -> None:
     for option in (SHARED_GPU, NCCL, PEER):
         if used[option] and not used[PARALLEL]:
             raise StartError(f"{option} needs several ranks; add {PARALLEL} 2, or leave it out")
+    if settings.kept_states and not (config.delta and settings.prefix_cache):
+        raise StartError(f"--kept-states is for the prefix cache of {HYBRID}; leave it out")
     if stored != "none" and settings.quantization not in ("auto", stored):
         raise StartError(
             f"{settings.model} is already quantized, with {stored}; "
@@ -80,9 +82,9 @@ def check_limits(settings: Settings, config: ModelConfig) -> None:
         )
 
 
-def without_prefix_cache(settings: Settings, config: ModelConfig) -> str | None:
+def without_prefix_cache(settings: Settings) -> str | None:
     """What turns the prefix cache off, if anything does: state that blocks do not hold, which a hit would lack."""
-    return HYBRID if config.delta else PACKED_CACHE if settings.kv_cache in PACKED_CACHES else None
+    return PACKED_CACHE if settings.kv_cache in PACKED_CACHES else None
 
 
 def read_draft(name: str, settings: Settings, target: ModelConfig, *, with_weights: bool) -> tuple[ModelConfig, Path]:

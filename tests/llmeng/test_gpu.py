@@ -110,7 +110,7 @@ class Checked:
         stored, layout = weight_format(settings, config), cache_format(settings, config)
         weights = (build_hybrid if config.delta else build_weights)(config, Reader(uneven_source(config), stored), 8192)
         self.settings, self.runner = load_cuda_runner(settings, config, weights, blocks)
-        exact = CacheFormat(config, BLOCK, settings.max_running, torch.float32)
+        exact = CacheFormat(config, BLOCK, settings.max_running, torch.float32, kept_states=settings.kept_states)
         self.references = [
             (reference_ops(EXACT, exact), widened(weights, stored), exact.allocate(blocks, "cuda")),
             (reference_ops(stored, layout), weights, layout.allocate(blocks, "cuda")),
@@ -126,6 +126,7 @@ class Checked:
         Tails.place(self.runner.tails, inputs)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             for *_, cache in self.references:
+                cache.copy_states(batch)
                 cache.last_tokens.copy_(self.runner.cache.last_tokens)
             exact, rounded = (forward(*reference, inputs) for reference in self.references)
         wait = self.runner.launch(batch)
@@ -436,10 +437,14 @@ def test_biases_and_windows_go_without_the_megakernel(extra, make_config, make_r
 )
 def test_gemma_and_shared_experts_in_graphs(sizes, quantization, make_config, make_requests, generate):
     config = make_config(**sizes, vocab=5003, quantization=quantization)
-    checked = Checked(config, make_settings(max_running=8, max_batch_tokens=256, prefix_cache=False), 24)
-    requests = make_requests([(size, 40) for size in (400, 90, 1, 129, 60, 61)], config.vocab)
-    generate(checked, checked.settings, requests, 24, BLOCK)
+    checked = Checked(
+        config, make_settings(max_running=8, max_batch_tokens=256, kept_states=4 * bool(config.delta)), 24
+    )
+    requests = make_requests([(size, 40) for size in (400, 90, 1, 129, 60, 61, 450)], config.vocab)
+    requests[-1].prompt[:400] = requests[0].prompt
+    _, stats = generate(checked, checked.settings, requests, 24, BLOCK, arrive_every=1)
     checked.assert_within_rounding()
+    assert stats.prefix_hits == 384
     assert not checked.runner.megakernels
     assert all(route in checked.runner.graphs for _, route in checked.routes)
 

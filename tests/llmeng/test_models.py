@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from engines.llmeng.api.text import load_tokenizer
@@ -125,13 +126,12 @@ def case(request, tmp_path_factory):
 def test_greedy_output_equals_transformers(case, mode, generate):
     runner, _, prompts, replies = case
     if recurrent := runner.cache.recurrent:
-        if mode == "cached":
-            pytest.skip("Qwen3.5 has no prefix cache")
         recurrent.states[:, :3] = recurrent.recent[:, :3] = torch.nan
     runner.cache.kv[:, :, :, : 20 * runner.cache.block_size] = torch.nan
     settings = Settings(model="", **{"max_running": 3, "max_batch_tokens": 128} | MODES[mode])
     requests = [Generate(index, prompt, 8) for index, prompt in enumerate(prompts)]
-    outputs, stats = generate(runner, settings, requests, 5 if mode == "preempted" else 20, runner.cache.block_size)
+    settings = replace(settings, kept_states=4 if recurrent else 0)
+    outputs, stats = generate(runner, settings, requests, 5 if mode == "preempted" else 20, 16, int(mode == "cached"))
     assert [[token.id for token in tokens] for tokens in outputs] == replies
     assert (stats.preemptions > 0, stats.prefix_hits > 0) == (mode == "preempted", mode == "cached")
 

@@ -46,7 +46,7 @@ class TritonAttention(Attention):
         self.hopper_prefills = {window: HopperPrefill(cache_format, window) for window in windows}
         self.prefill_options = PREFILL | (HOPPER_PREFILL if device.hopper and config.head_dim <= 128 else {})
         self.decode_options = FP8_DECODE if cache_format.stored_dtype.itemsize == 1 else DECODE
-        self.shared_options = SHARED
+        self.shared_options = SHARED | ({"num_stages": 2} if config.head_dim > 128 else {})  # Three fill shared memory.
         self._heads = {"HEADS": config.heads, "KV_HEADS": config.kv_heads, "DIM": config.head_dim}
         padded = max(16, next_power_of_2(config.head_dim))
         self._paging = {**self._heads, "DIM_PAD": padded, "BLOCK": cache_format.block_size, **self._early}

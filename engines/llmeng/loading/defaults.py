@@ -47,7 +47,7 @@ def resolve(asked: Settings, config: ModelConfig) -> Settings:
         max_context=max_context,
         max_running=min(asked.max_running or MAX_RUNNING[device], max_batch_tokens),
         max_batch_tokens=max_batch_tokens,
-        prefix_cache=asked.prefix_cache and not without_prefix_cache(asked, config),
+        prefix_cache=asked.prefix_cache and not without_prefix_cache(asked),
         quantization=config.quantization.method,
         memory_fraction=asked.memory_fraction or MEMORY_FRACTION[device],
     )

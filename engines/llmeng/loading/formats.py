@@ -40,7 +40,7 @@ def cache_format(settings: Settings, config: ModelConfig) -> CacheFormat:
     if settings.kv_cache in BITS:
         return Layout(config, BLOCK, seats, dtype, BITS[settings.kv_cache])
     kind = Fp8Cache if settings.kv_cache == "fp8" else CacheFormat
-    return kind(config, BLOCK_SIZE[settings.device], seats, dtype)
+    return kind(config, BLOCK_SIZE[settings.device], seats, dtype, kept_states=settings.kept_states)
 
 
 def reference_ops(weights: WeightFormat, cache: CacheFormat) -> TorchOps:

@@ -2,8 +2,10 @@
 
 import psutil
 import torch
+from msgspec.structs import replace
 
 from engines.llmeng.config import ModelConfig
+from engines.llmeng.hybrid.delta import Recurrent
 from engines.llmeng.hybrid.weights import extra_projections
 from engines.llmeng.loading.formats import cache_format, weight_format
 from engines.llmeng.model.inputs import LARGEST_GRAPH
@@ -14,10 +16,27 @@ from engines.llmeng.settings import Settings, StartError
 GIB = 2**30
 GPU_OVERHEAD = 3 * GIB // 2
 """Kept free whatever the fraction: for kernels' code, graphs, libraries' workspaces and the allocator's gaps."""
+STATES_SHARE, STATES_A_SEAT = 1 / 4, 4  # the most that the prefix cache's recurrent states get
+
+
+def with_kept_states(settings: Settings, config: ModelConfig) -> Settings:
+    """Unless their number is given, they get a share of the cache's memory, but none that one full context needs."""
+    if not (config.delta and settings.prefix_cache) or settings.kept_states:
+        return settings
+    cache = cache_format(settings, config)
+    room = _blocks_that_fit(settings, [config])
+    spare = min(room * STATES_SHARE, room - -(-settings.max_context // cache.block_size)) * cache.block_bytes
+    count = min(int(spare) // Recurrent.size(config, 1, cache.dtype), STATES_A_SEAT * settings.max_running)
+    return replace(settings, kept_states=max(count, 0), prefix_cache=count > 0)
 
 
 def count_blocks(settings: Settings, models: list[ModelConfig]) -> int:
     """As many as fit beside the weights and a step's activations, and no more than the running sequences can fill."""
+    a_sequence = -(-settings.max_context // cache_format(settings, models[0]).block_size)
+    return min(_blocks_that_fit(settings, models), settings.max_running * a_sequence)
+
+
+def _blocks_that_fit(settings: Settings, models: list[ModelConfig]) -> int:
     if settings.device == "cuda":
         free, total = torch.cuda.mem_get_info()
         if settings.share_gpu:
@@ -38,7 +57,7 @@ def count_blocks(settings: Settings, models: list[ModelConfig]) -> int:
             f"({free / GIB:.1f} are free of {total / GIB:.1f}); "
             "raise --memory-fraction, lower --max-running, or use a smaller model"
         )
-    return min(blocks, settings.max_running * -(-settings.max_context // caches[0].block_size))
+    return blocks
 
 
 def weight_bytes(settings: Settings, config: ModelConfig) -> int:

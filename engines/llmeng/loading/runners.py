@@ -10,7 +10,7 @@ from engines.llmeng.config import ModelConfig
 from engines.llmeng.hybrid.weights import build_hybrid
 from engines.llmeng.loading.defaults import as_served, resolve
 from engines.llmeng.loading.formats import cache_format, reference_ops, weight_format
-from engines.llmeng.loading.memory import count_blocks
+from engines.llmeng.loading.memory import count_blocks, with_kept_states
 from engines.llmeng.model.checkpoint import random_source
 from engines.llmeng.model.runner import Runner
 from engines.llmeng.model.weights import Reader, build_weights
@@ -24,7 +24,7 @@ from engines.llmeng.support import read_draft
 def load_runners(asked: Settings, config: ModelConfig, folder: Path, rank: int = 0) -> tuple[Settings, list[Runner]]:
     """The settings in effect, and warm runners with the same blocks: the model's, then its draft's if it has one."""
     config = as_served(asked, config)
-    settings = resolve(asked, config)
+    settings = with_kept_states(resolve(asked, config), config)
     drafts = [_find_draft(asked.draft_model, asked, config, rank)] if asked.draft_model else []
     shard = Shard(config, rank, settings.tensor_parallel)
     models, peers = [shard.config, *(draft.config for draft, _ in drafts)], None

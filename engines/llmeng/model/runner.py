@@ -53,6 +53,7 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Callable[[], Sampled]:
+        self.cache.copy_states(batch)
         rows = as_rows(batch) if any(chunk.guesses for chunk in batch) else batch
         scored: list[tuple[int, Scores]] = []
         outputs = self._compute_and_score(rows, scored) if any(chunk.targets for chunk in batch) else self.compute(rows)

@@ -16,6 +16,7 @@ from engines.llmeng.scheduling.admission import WaitingLine
 from engines.llmeng.scheduling.blocks import BlockPool, block_key, root_key
 from engines.llmeng.scheduling.grammars import Grammars
 from engines.llmeng.scheduling.guide import Guide
+from engines.llmeng.scheduling.states import KeptStates
 from engines.llmeng.settings import Settings
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class Scheduler:
         self._grammars = grammars
         self._settings = settings
         self._pool = pool
+        kept = settings.kept_states if settings.prefix_cache else 0
+        self._states = KeptStates(kept, pool.block_size, cuts_prompts=settings.chunked_prefill) if kept else None
         self._waiting = WaitingLine(settings.policy)
         self._next: deque[Sequence] = deque()  # preempted, or chosen and short of room: nothing overtakes these
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -107,7 +110,9 @@ class Scheduler:
             self._finish(sequence)
 
     def reset_prefix_cache(self) -> bool:
-        return self._pool.forget_prefixes()
+        if (forgotten := self._pool.forget_prefixes()) and self._states:
+            self._states.clear()
+        return forgotten
 
     def schedule(self) -> tuple[Batch, list[Owner]]:
         """Continue the running sequences, oldest first, then admit others while tokens, seats and blocks last."""
@@ -217,6 +222,9 @@ class Scheduler:
         if looks_up:
             reusable = (sequence.length - 1) // size  # the last token is always computed, for its logits
             shared = self._pool.match(self._key(sequence, index) for index in range(reusable))
+        matched = len(shared) * size
+        if self._states:
+            del shared[self._states.usable(sequence.keys[: len(shared)]) :]
         hits = len(shared) * size
         if not self._settings.chunked_prefill and sequence.length - hits > budget:
             return None
@@ -226,6 +234,8 @@ class Scheduler:
 
         self._running[sequence.request.request] = self._next.popleft()
         sequence.seat, sequence.steps = self._seats.pop(), 0
+        if self._states:
+            self._states.seat(sequence.seat, hits, matched, sequence.length)
         if sequence.scoring:  # again from the start, after a preemption
             sequence.prompt_logprobs = []
         sequence.blocks = array("i", blocks)
@@ -238,12 +248,15 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, budget: int) -> tuple[Chunk, Owner]:
         request, start = sequence.request, sequence.computed
-        sequence.computed = end = min(sequence.length, start + budget)
+        assert sequence.seat is not None
+        end = min(sequence.length, start + budget)
+        sequence.computed = end = self._states.chunk_end(sequence.seat, start, end) if self._states else end
         # A step of single tokens may read the cache before it writes to it, so such a token is offered a step later.
         self._publish(sequence, end if end - start > 1 else start)
-        assert sequence.seat is not None
         tokens = sequence.tokens[start:end] or (HELD if sequence.unsure else PENDING,)
         chunk = Chunk(tokens, start, sequence.blocks, sequence.seat, request.sampling)
+        if self._states:
+            self._states.mark(chunk, sequence.keys)
         if sequence.scoring:
             chunk.targets = sequence.tokens[start + 1 : end + 1]
         if end < sequence.length:

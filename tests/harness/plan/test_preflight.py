@@ -56,7 +56,7 @@ def choose(model, settings):
         ("dense", {"speculative": "draft:3:./absent"}, "absent is not a folder"),
         ("narrow", {"kv_cache": "int4"}, "needs a head size"),
         ("dense", {"max_context": 512}, "limit of 256"),
-        ("hybrid", {"prefix_cache": True}, "has no prefix cache"),
+        ("hybrid", {"speculative": "ngram"}, "not supported together"),
         ("dense", {"args": ["--no-such-flag"]}, "--no-such-flag"),
     ],
 )
