@@ -54,7 +54,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt engines/__init__.py | $(BIN)/
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(PIP) -e '.[dev,docker,eval,modal,swanlab]'
+	$(PIP) -e '.[dev,docker,eval,modal,routers,swanlab]'
 	@touch $@
 
 $(VENV)/.installed-%: $(VENV)/.installed

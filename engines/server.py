@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -36,7 +37,8 @@ def wait_healthy(running: Running, timeout_s: float) -> None:
     while True:
         if ended := running.exited():
             cause = " It ran out of memory: lower max_context or memory_fraction." if ended.out_of_memory else ""
-            raise EngineError(f"{label} exited with status {ended.code} while starting.{cause}")
+            who = f"{label} ({ended.part})" if ended.part else label
+            raise EngineError(f"{who} exited with status {ended.code} while starting.{cause}")
         state = _why_not_ready(running, min(_TIMEOUT_S, max(1.0, deadline - time.monotonic())))
         if state is None:
             return running.check_ports()
@@ -48,8 +50,12 @@ def wait_healthy(running: Running, timeout_s: float) -> None:
 def _why_not_ready(running: Running, timeout_s: float) -> str | None:
     """Raises if waiting cannot help."""
     engine, path = running.engine, running.dialect.health if running.dialect else f"{running.api_bases[0]}/models"
+    if running.parts:
+        return _why_parts_are_not_ready(running, timeout_s)
     if not running.is_listening(timeout_s):
         return f"nothing listens on {running.url}"
+    if not path:
+        return None
     try:
         reply = _ask("GET", running, path, timeout_s) if running.dialect else _find_models(running, timeout_s)
         status = reply.status_code
@@ -71,6 +77,20 @@ def _why_not_ready(running: Running, timeout_s: float) -> str | None:
     # A server that we know nothing about need not have this route, and one that limits our rate is up.
     absent = running.dialect is None and status in (404, 405, 429, 501)
     return None if status == 200 or absent else f"{path} answers with status {status}"
+
+
+def _why_parts_are_not_ready(running: Running, timeout_s: float) -> str | None:
+    for name, part in running.parts.items():
+        if state := _why_not_ready(part, timeout_s):
+            return f"{name}: {state}"
+    for member in running.members:
+        with suppress(requests.RequestException):
+            if _ask("GET", member, "/health").status_code in (404, 405):
+                reason = "has no route /health, and the routers take no server without one"
+                raise EngineError(f"{running.engine.label} {reason}. Run it as one server.")
+    if running.start_next():
+        return "it is still starting"
+    return None if running.is_listening(timeout_s) else "the router does not know all its members"
 
 
 def _find_models(running: Running, timeout_s: float) -> requests.Response:
@@ -103,6 +123,8 @@ def _cause(error: BaseException) -> str:
 
 def server_dialect(running: Running) -> Dialect:
     """The engine's dialect. Behind a URL or a command, that of the known engine which the server says it is."""
+    if running.members:
+        return server_dialect(running.members[0])
     if running.recognised is None:
         running.recognised = running.dialect or _recognise(next(iter(_model_cards(running)), {}))
     return running.recognised
@@ -119,6 +141,8 @@ def _recognise(card: dict[str, Any]) -> Dialect:
 
 
 def server_facts(running: Running) -> ServerFacts:
+    if running.members:
+        return _facts_of_members(running)
     cards = _model_cards(running)
     card = cards[0] if cards else {}
     dialect = server_dialect(running)
@@ -140,6 +164,14 @@ def server_facts(running: Running) -> ServerFacts:
         settings=redact_reported(_mapping(info.get("settings")) or own),
         details=redact_reported(_mapping(info.get("details"))),
     )
+
+
+def _facts_of_members(running: Running) -> ServerFacts:
+    """The first one's, with the room that all have for requests which are decoding."""
+    facts = [server_facts(member) for member in running.members if member.engine.role != "prefill"]
+    caches = [each.kv_cache_tokens or 0 for each in facts]
+    details = {key: value for key, value in facts[0].details.items() if key != "devices"}
+    return replace(facts[0], kv_cache_tokens=sum(caches) if all(caches) else None, details=details)
 
 
 def _kv_cache_tokens(running: Running, info: dict[str, Any], card: dict[str, Any]) -> int | None:
@@ -221,6 +253,8 @@ def _bases(cards: list[dict[str, Any]]) -> tuple[str, ...]:
 
 def flush_cache(running: Running) -> bool:
     """Whether the server confirms that its prefix cache is now empty."""
+    if running.members:
+        return all(map(flush_cache, running.members))
     dialect = server_dialect(running)
     if dialect.flush is None:
         # An unknown server may have vLLM's route. A bare 200 could be a catch-all's, so it must say so too.
@@ -231,14 +265,14 @@ def flush_cache(running: Running) -> bool:
     if not isinstance(slots, int) or slots < 1:
         return False
     paths = [dialect.flush.format(slot=slot) for slot in range(slots)]
-    return all(_flush(running, path, member) for member in range(len(running.member_urls)) for path in paths)
+    return all(_flush(running, path) for path in paths)
 
 
-def _flush(running: Running, path: str, member: int) -> bool:
+def _flush(running: Running, path: str) -> bool:
     deadline = time.monotonic() + _FLUSH_WAIT_S  # engines refuse until the last request has let go of its blocks
     while True:
         try:
-            reply = _ask("POST", running, path, member=member)
+            reply = _ask("POST", running, path)
         except requests.RequestException:
             return False
         if reply.status_code == 200 and _body(reply).get("success") is not False:
@@ -250,6 +284,8 @@ def _flush(running: Running, path: str, member: int) -> bool:
 
 def read_metrics(running: Running) -> dict[str, float]:
     """Sums over the members and their workers, but the mean of kv_usage. What it does not report is left out."""
+    if running.members:
+        return metrics_of_members(running, [read_metrics(member) for member in running.members])
     dialect = server_dialect(running)
     if dialect.metrics_path is None:
         return {}
@@ -266,10 +302,20 @@ def read_metrics(running: Running) -> dict[str, float]:
     return {key: sum(values) / (len(values) if key == "kv_usage" else 1) for key, values in found.items()}
 
 
+def metrics_of_members(running: Running, readings: list[dict[str, float]]) -> dict[str, float]:
+    """A sum that lacks a member is left out. What both halves of a split see of a request counts in one of them."""
+    skipped_role = {"requests": "prefill", "output_tokens": "prefill", "prefix_hit_tokens": "decode"}
+    roles, totals = [member.engine.role for member in running.members], {}
+    for key in dict.fromkeys(key for reading in readings for key in reading):
+        counted = [each for role, each in zip(roles, readings, strict=True) if role != skipped_role.get(key)]
+        if all(key in each for each in counted):
+            totals[key] = sum(each[key] for each in counted) / (len(counted) if key == "kv_usage" else 1)
+    return totals
+
+
 def _metrics_page(running: Running) -> str:
     path = server_dialect(running).metrics_path or ""
-    replies = (_ask("GET", running, path, 2.0, member) for member in range(len(running.member_urls)))
-    return "\n".join(reply.content.decode(errors="replace") for reply in replies)
+    return _ask("GET", running, path, 2.0).content.decode(errors="replace")
 
 
 def _samples(page: str, names: tuple[str, ...]) -> "list[Sample]":
@@ -291,8 +337,8 @@ def _guess_metrics(page: str) -> Mapping[str, str]:
     return metric_names(match[1]) if match else {}
 
 
-def _ask(method: str, running: Running, path: str, timeout_s: float = _TIMEOUT_S, member: int = 0) -> requests.Response:
-    if (url := running.member_urls[member] + path) in running.endless:
+def _ask(method: str, running: Running, path: str, timeout_s: float = _TIMEOUT_S) -> requests.Response:
+    if (url := running.url + path) in running.endless:
         raise HugeReply(f"The reply from {url} did not end")
     try:
         with requests.Session() as session:

@@ -17,6 +17,8 @@ COMMON = {
     "dtype": Setting(str, ("auto", "bfloat16", "float16", "float32")),
     "tensor_parallel": Setting(int, neutral=1),
     "data_parallel": Setting(int, neutral=1),
+    "pipeline_parallel": Setting(int, neutral=1),
+    "expert_parallel": Setting(int, neutral=1),
     "max_context": Setting(int),
     "max_running": Setting(int),
     "max_batch_tokens": Setting(int),
@@ -31,15 +33,29 @@ COMMON = {
     "dummy_weights": Setting(bool, neutral=False),
     "trust_remote_code": Setting(bool, neutral=False),
 }
+# These say which servers stand behind one address.
+LAYOUT = {
+    "replicas": Setting(int),
+    "prefill": Setting(int, neutral=0),
+    "decode": Setting(int, neutral=0),
+    "router": Setting(str, ("round_robin", "least_loaded", "cache_aware")),
+    "router_program": Setting(str, ("vllm-router", "sglang-router")),
+    "router_venv": Setting(str),
+    "colocate": Setting(bool),
+}
 # These say what the requests to a server carry, so any server takes them.
 OF_REQUESTS = {"api": Setting(str), "headers": Setting(dict), "body": Setting(dict)}
 # These are for the launcher or the load generator, and no adapter sees to them.
 PASSED = {"venv": Setting(str), "image": Setting(str), "env": Setting(dict), "args": Setting(list), **OF_REQUESTS}
+PASSED |= LAYOUT
 # A server behind a URL takes only these. served_name is what requests call the model, if results call it otherwise.
 OF_A_URL = {"served_name": Setting(str), "flush_cache": Setting(bool), **OF_REQUESTS}
 # Any server takes this. The plan moves it to Engine.api_key_env.
 KEY = {"api_key_env": Setting(str)}
 
+GPU_FACTORS = ("tensor_parallel", "data_parallel", "pipeline_parallel")  # one server has their product of GPUs
+LAYOUT_AXES = (*GPU_FACTORS, "expert_parallel", "replicas", "prefill", "decode", "router", "colocate")
+BOOTSTRAP_PORT_OFFSET = 1  # from a prefill or decode member's port to the one on which the KV cache is handed over
 MAX_RUNNING = 256
 OPEN_ENDED_RUNNING = 1024  # for a load with no bound of its own: what vLLM, LMDeploy and xLLM take on an H100
 SPECULATIVE_METHODS = ("ngram", "draft", "eagle", "eagle3", "mtp", "ssd")
@@ -115,7 +131,7 @@ def _convert(value: Any, setting: Setting) -> Any:
         return "on" if value else "off"
     if kind is bool and text.lower() in _TRUTH:
         return _TRUTH[text.lower()]
-    if kind is int and int(text) >= 1:
+    if kind is int and (int(text) >= 1 or int(text) == setting.neutral):
         return int(text)
     if kind is float and 0 < float(text) <= 1:
         return float(text)
@@ -175,6 +191,8 @@ def levelled(engine: Engine, *, own_running: int = 0, own_batch_tokens: int | No
         "prefix_cache": True,
         "chunked_prefill": True,
     }
+    if (experts := engine.settings.get("expert_parallel", 1)) > 1 and "tensor_parallel" not in engine.settings:
+        defaults["tensor_parallel"] = max(1, experts // engine.settings.get("data_parallel", 1))
     asked = {
         key: value
         for key, value in engine.settings.items()

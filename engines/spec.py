@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Device = Literal["cpu", "cuda"]
+Role = Literal["server", "replica", "prefill", "decode"]
 
 
 class EngineError(Exception):
@@ -47,6 +48,10 @@ class Engine(Struct, frozen=True, kw_only=True):
     model_is_recurrent: bool = False  # likewise
     tool_format: str | None = None  # how the model writes tool calls; None if the data has no tools or schemas
     reasoning_format: str | None = None  # likewise. Both are keys of the tables in adapters.parsers
+    model_is_dense: bool = False  # likewise: it is known to have no experts
+    sends_ids: bool = True  # all the plan's prompts can go to it as token ids
+    role: Role = "server"  # any other makes it one member of a deployment
+    registry: str = ""  # the address at which such a member announces itself, if its router has one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +65,7 @@ class Dialect:
     ignore_eos: Mapping[str, Any] = field(default_factory=lambda: {"ignore_eos": True})  # added to force the length
     health: str = "/v1/models"
     metrics_path: str | None = "/metrics"
-    # The server's names for: running, waiting, kv_usage, preemptions, prefix_hit_tokens.
+    # The server's names for: running, waiting, kv_usage, preemptions, prefix_hit_tokens, requests, output_tokens.
     metrics: Mapping[str, str] = field(default_factory=dict)
     late_counters: tuple[str, ...] = ()  # those of `metrics` that it leaves out until they first rise
     reserved_tokens: int = 0  # the part of the context that it states which no request may use
@@ -186,4 +191,5 @@ class Adapter:
     model_folder: bool = False  # it cannot download, so Site.model is always a folder
     consolidated_weights: bool = False  # where a repository has its weights twice, it loads consolidated.safetensors
     listens_everywhere: bool = False  # its API takes connections on every interface, whatever host it is given
+    disaggregates: bool = False  # `launch` honours the roles prefill and decode, and the harness has its router
     obstacle: Callable[[Engine, Installation], Availability | None] | None = None  # what else keeps it from running

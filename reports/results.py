@@ -105,6 +105,15 @@ class Interval(Struct, frozen=True, kw_only=True):
     single_start: bool  # the repeats shared one server, so the variation between starts is missing
 
 
+class Member(Struct, frozen=True, kw_only=True):
+    """What one server behind a router did in a trial, warm-up included. None where it has no such counter."""
+
+    role: str  # replica, prefill or decode
+    requests: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+
+
 class Repeat(Struct, kw_only=True):
     metrics: Metrics
     repeat: int = 0
@@ -113,6 +122,7 @@ class Repeat(Struct, kw_only=True):
     records: str | None = None  # the raw file, relative to the output folder
     selection: str | None = None  # equal for repeats that were given the same requests, in any run
     marked_requests: int = 0  # the measured requests in which a marker stood before the user's prompt
+    members: list[Member] = []  # empty for a server without a router
 
 
 BottleneckCode = Literal[

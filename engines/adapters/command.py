@@ -2,6 +2,7 @@
 
 import shlex
 
+from engines.settings import GPU_FACTORS
 from engines.spec import Adapter, Engine, EngineError, Launch, Setting, Site
 
 _OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "2>&1"}
@@ -21,8 +22,8 @@ def launch(engine: Engine, site: Site) -> Launch:
     env = {}
     while len(words) > 1 and "=" in words[0] and words[0].partition("=")[0].isidentifier():
         name, _, env[name] = words.pop(0).partition("=")
-    # The harness cannot set these two, but they say how many GPUs to hand over.
-    declared = {key: value for key, value in engine.settings.items() if key in ("tensor_parallel", "data_parallel")}
+    # The harness cannot set these, but they say how many GPUs to hand over.
+    declared = {key: value for key, value in engine.settings.items() if key in GPU_FACTORS}
     served_name = engine.settings.get("served_name", engine.model)
     return Launch(commands=(tuple(words),), served_name=served_name, env=env, effective=declared)
 

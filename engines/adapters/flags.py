@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any, NoReturn
 
 from engines.settings import Speculation, speculation
-from engines.spec import Engine, Refusal, Setting, Site
+from engines.spec import Availability, Engine, Installation, Refusal, Setting, Site
 
 # For each setting, the flag that takes its value, or else the words for each value that the engine can honour.
 Table = Mapping[str, str | Mapping[Any, tuple[str, ...]]]
@@ -92,3 +92,29 @@ def cpu_threads(engine: Engine) -> str:
 
 def refuse(engine: Engine, what: str, remedy: str) -> NoReturn:
     raise Refusal(engine.label, f"cannot honour {what}", remedy)
+
+
+def check_experts(engine: Engine, values: Mapping[str, Any], gpus: int, *, on_all: bool = False) -> None:
+    """Expert parallelism adds no GPU. It spreads the experts over `gpus`, or with copies over a part of them."""
+    ways = values.get("expert_parallel", 1)
+    if ways > 1 and engine.model_is_dense:
+        refuse(engine, f"expert_parallel={ways}", f"{engine.model} has no experts.")
+    if ways > 1 and (ways != gpus if on_all else gpus % ways):
+        rule = "equal" if on_all else "divide"
+        refuse(engine, f"expert_parallel={ways}", f"It must {rule} the GPUs of one pipeline stage, which are {gpus}.")
+
+
+def is_half_of_a_split(engine: Engine) -> bool:
+    return engine.role in ("prefill", "decode")
+
+
+def nixl_on_loopback(site: Site) -> dict[str, str]:
+    """UCX, which carries NIXL's transfers, would listen on every interface. Between GPUs it still uses CUDA IPC."""
+    return {"UCX_NET_DEVICES": "lo"} if site.host == "127.0.0.1" else {}
+
+
+def lacks_nixl(engine: Engine, found: Installation) -> Availability | None:
+    if not is_half_of_a_split(engine) or any(name.startswith("nixl") for name in found.packages):
+        return None
+    reason = "its environment lacks nixl, which takes the KV cache from prefill to decode"
+    return Availability(version=found.version, reason=reason, remedy=f"Run `{found.python} -m pip install nixl`.")

@@ -65,6 +65,9 @@ def launch(engine: Engine, site: Site) -> Launch:
         if "tensor_parallel" in values:
             effective["tensor_parallel"] = values["tensor_parallel"]
             flags += ["--split-mode", "tensor"]
+        elif "pipeline_parallel" in values:  # it cannot do both
+            effective["pipeline_parallel"] = values["pipeline_parallel"]
+            flags += ["--split-mode", "layer"]
     if "speculative" in values:
         asked = speculation(values["speculative"])
         if asked.method != "mtp":
@@ -122,6 +125,7 @@ ADAPTER = Adapter(
             "running": "llamacpp:requests_processing",
             "waiting": "llamacpp:requests_deferred",
             "prefix_hit_tokens": "llamacpp:prompt_tokens_cached_total",
+            "output_tokens": "llamacpp:tokens_predicted_total",
         },
         flush="/slots/{slot}?action=erase",
         info="/props",

@@ -1,7 +1,7 @@
 """LMDeploy."""
 
 from engines.adapters import axes
-from engines.adapters.flags import Table, choice, refuse, served_name, speculating, translate
+from engines.adapters.flags import Table, check_experts, choice, refuse, served_name, speculating, translate
 from engines.adapters.parsers import parser_flags
 from engines.settings import levelled, speculation
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
@@ -10,6 +10,7 @@ VERSION = "0.18.0"
 FLAGS: Table = {
     "dtype": choice("--dtype", "auto", "float16", "bfloat16"),
     "tensor_parallel": "--tp",
+    "expert_parallel": "--ep",
     "max_context": "--session-len",
     "max_running": "--max-batch-size",
     "max_batch_tokens": "--max-prefill-token-num",
@@ -29,6 +30,7 @@ OTHER_MTP = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "intern_s2_preview"), "qwen
 
 def launch(engine: Engine, site: Site) -> Launch:
     values = levelled(engine)
+    check_experts(engine, values, values.get("tensor_parallel", 1), on_all=True)
     flags, effective = translate(values, FLAGS)
     flags += parser_flags(engine, "lmdeploy")
     if "speculative" in values:
@@ -68,6 +70,8 @@ ADAPTER = Adapter(
             "waiting": "lmdeploy:num_requests_waiting",
             "kv_usage": "lmdeploy:gpu_cache_usage_perc",
             "prefix_hit_tokens": "lmdeploy:cached_tokens_total",
+            "requests": "lmdeploy:request_success_total",
+            "output_tokens": "lmdeploy:generation_tokens_total",
         },
         owner="lmdeploy",
     ),

@@ -2,7 +2,7 @@
 
 from engines.adapters.flags import Table, served_name, translate
 from engines.settings import OPEN_ENDED_RUNNING, levelled
-from engines.spec import Adapter, Dialect, Engine, Launch, Site
+from engines.spec import Adapter, Dialect, Engine, Launch, Refusal, Site
 
 FLAGS: Table = {
     "dtype": "--dtype",
@@ -19,6 +19,8 @@ FLAGS: Table = {
 
 
 def launch(engine: Engine, site: Site) -> Launch:
+    if engine.role != "server":
+        raise Refusal(engine.label, "has no route /health, which the routers need", "Run it as one server.")
     values = levelled(engine)
     flags, effective = translate(values, FLAGS)
     if "eager" not in values:  # by default its graphs, one for every 8 requests, stop at 160 on most GPUs

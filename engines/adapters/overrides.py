@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from engines.settings import PASSED
+from engines.settings import GPU_FACTORS, PASSED
 from engines.spec import Engine, Refusal
 
 # Each setting's flags in the known engines, besides its own name. Those of a switch also come with --no-.
 _FLAGS = {
     "tensor_parallel": "-tp --tp --tp-size --tensor-parallel-size",
     "data_parallel": "-dp --dp --dp-size --data-parallel-size --engines",
+    "pipeline_parallel": "-pp --pp --pp-size --pipeline-parallel-size",
+    "expert_parallel": "-ep --ep --ep-size --expert-parallel-size --enable-expert-parallel",
     "dummy_weights": "--dummy-weight --load-format",
     "max_context": "--max-model-len --context-length --session-len --max-seq-len --max-seq-len-override -c --ctx-size",
     "max_running": "--max-num-seqs --max-running-requests --max-batch-size --max-seqs-per-batch -np --parallel",
@@ -30,11 +32,8 @@ _FLAGS = {
 }
 _SETTING_OF = {flag: key for key, flags in _FLAGS.items() for flag in flags.split()}
 # Left out, these mean one GPU, real weights and real acceptance.
-_ALWAYS_RECORDED = ("tensor_parallel", "data_parallel", "dummy_weights", "forced_acceptance")
-_MORE_GPUS = {
-    *("-pp", "--pp", "--pp-size", "--pipeline-parallel", "--pipeline-parallel-size"),
-    *("-pcp", "--prefill-context-parallel-size"),
-}
+_ALWAYS_RECORDED = (*GPU_FACTORS, "dummy_weights", "forced_acceptance")
+_MORE_GPUS = {"-pcp", "--prefill-context-parallel-size"}
 _MODEL = {"--model", "--model-path", "-m", "-hf", "--hf-repo"}
 
 

@@ -6,9 +6,13 @@ from engines.adapters import axes
 from engines.adapters.flags import (
     Table,
     at_least,
+    check_experts,
     cpu_threads,
     forced_guesses,
+    is_half_of_a_split,
+    lacks_nixl,
     loopback_only,
+    nixl_on_loopback,
     own_flags,
     refuse,
     served_name,
@@ -17,7 +21,7 @@ from engines.adapters.flags import (
     usual_speculation,
 )
 from engines.adapters.parsers import parser_flags
-from engines.settings import Speculation, cpu_cache_tokens, levelled
+from engines.settings import BOOTSTRAP_PORT_OFFSET, Speculation, cpu_cache_tokens, levelled
 from engines.spec import Adapter, Availability, Dialect, Engine, Installation, Launch, Setting, Site
 
 VERSION = "1.0.1"
@@ -34,6 +38,8 @@ FLAGS: Table = {
     "dtype": "--dtype",
     "tensor_parallel": "--tp-size",
     "data_parallel": "--dp-size",
+    "pipeline_parallel": "--pp-size",
+    "expert_parallel": "--ep-size",
     "max_running": "--max-running-requests",
     "max_batch_tokens": "--max-prefill-tokens",
     "memory_fraction": "--mem-fraction-static",
@@ -54,6 +60,7 @@ def launch(engine: Engine, site: Site) -> Launch:
     values = levelled(engine, own_running=0 if "speculative" in levelled(engine) else 2048)
     if engine.device == "cpu":
         values.pop("memory_fraction", None)
+    check_experts(engine, values, values.get("tensor_parallel", 1))
     flags, effective = translate(values, FLAGS)
     flags += parser_flags(engine, "sglang")
     effective |= {key: values[key] for key in ("max_context", "metrics") if key in values}
@@ -86,6 +93,11 @@ def launch(engine: Engine, site: Site) -> Launch:
             env["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
         elif "max_context" in values:
             flags += ["--context-length", str(context)]
+    if is_half_of_a_split(engine):
+        effective["kv_transfer"] = transfer = values.get("kv_transfer", "nixl")
+        flags += ["--disaggregation-mode", engine.role, "--disaggregation-transfer-backend", transfer]
+        flags += ["--disaggregation-bootstrap-port", str(site.port + BOOTSTRAP_PORT_OFFSET)]
+        env |= nixl_on_loopback(site)
     if engine.device == "cpu":
         flags += _cpu_flags(engine)
         env |= {"OMP_NUM_THREADS": cpu_threads(engine), "TORCHDYNAMO_DISABLE": "1"}
@@ -124,6 +136,11 @@ def lacks_cpu_kernels(engine: Engine, found: Installation) -> Availability | Non
     )
 
 
+def obstacle(engine: Engine, found: Installation) -> Availability | None:
+    uses_nixl = engine.settings.get("kv_transfer", "nixl") == "nixl"
+    return lacks_cpu_kernels(engine, found) or (lacks_nixl(engine, found) if uses_nixl else None)
+
+
 def _speculative_flags(asked: Speculation) -> list[str]:
     flags = [
         "--speculative-algorithm",
@@ -148,15 +165,17 @@ ADAPTER = Adapter(
             "kv_usage": "sglang:token_usage",
             "preemptions": "sglang:num_retracted_requests_total",
             "prefix_hit_tokens": "sglang:cached_tokens_total",
+            "requests": "sglang:num_requests_total",
+            "output_tokens": "sglang:generation_tokens_total",
         },
-        late_counters=("preemptions", "prefix_hit_tokens"),
+        late_counters=("preemptions", "prefix_hit_tokens", "requests", "output_tokens"),
         reserved_tokens=RESERVED_TOKENS,
         flush="/flush_cache",
         info="/server_info",
         owner="sglang",
     ),
     image=f"lmsysorg/sglang:v{VERSION}",
-    settings={"metrics": Setting(bool), **OWN},
+    settings={"metrics": Setting(bool), "kv_transfer": Setting(str, ("nixl", "mooncake")), **OWN},
     axes=axes.sglang,
     program="sglang",
     packages=("sglang",),
@@ -165,5 +184,6 @@ ADAPTER = Adapter(
     also_needs="It needs a driver for CUDA 13, and a C++ compiler for the kernels that it builds on first use.",
     size_gb=10,
     cpu_remedy="On a GPU, run `harness engines install sglang`. Here, name a CPU set-up with --set sglang.venv=DIR.",
-    obstacle=lacks_cpu_kernels,
+    disaggregates=True,
+    obstacle=obstacle,
 )

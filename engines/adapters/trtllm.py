@@ -4,7 +4,15 @@ import json
 from pathlib import PurePath
 from typing import Any
 
-from engines.adapters.flags import Table, forced_guesses, refuse, speculating, translate, usual_speculation
+from engines.adapters.flags import (
+    Table,
+    check_experts,
+    forced_guesses,
+    refuse,
+    speculating,
+    translate,
+    usual_speculation,
+)
 from engines.adapters.parsers import parser_flags
 from engines.settings import OPEN_ENDED_RUNNING, levelled
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
@@ -13,6 +21,8 @@ VERSION = "1.2.1"
 OPTIONS_FILE = "options.yaml"
 FLAGS: Table = {
     "tensor_parallel": "--tp_size",
+    "pipeline_parallel": "--pp_size",
+    "expert_parallel": "--ep_size",
     "max_context": "--max_seq_len",
     "max_running": "--max_batch_size",
     "max_batch_tokens": "--max_num_tokens",
@@ -28,6 +38,7 @@ IN_FILE = (*CACHE_OPTIONS, "dtype", "chunked_prefill", "eager", "dummy_weights",
 
 def launch(engine: Engine, site: Site) -> Launch:
     values = levelled(engine, own_running=2048, own_batch_tokens=8192)
+    check_experts(engine, values, values.get("tensor_parallel", 1))
     flags, effective = translate(values, FLAGS)
     flags += parser_flags(engine, "trtllm")
     effective |= {key: values[key] for key in IN_FILE if key in values}

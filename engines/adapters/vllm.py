@@ -7,9 +7,13 @@ from engines.adapters import axes
 from engines.adapters.flags import (
     Table,
     at_least,
+    check_experts,
     cpu_threads,
     forced_guesses,
+    is_half_of_a_split,
+    lacks_nixl,
     loopback_only,
+    nixl_on_loopback,
     own_flags,
     served_name,
     speculating,
@@ -17,7 +21,7 @@ from engines.adapters.flags import (
     usual_speculation,
 )
 from engines.adapters.parsers import parser_flags
-from engines.settings import Speculation, cpu_cache_tokens, levelled
+from engines.settings import BOOTSTRAP_PORT_OFFSET, Speculation, cpu_cache_tokens, levelled
 from engines.spec import Adapter, Availability, Dialect, Engine, Installation, Launch, Setting, Site
 
 VERSION = "0.36.0"
@@ -26,6 +30,7 @@ FLAGS: Table = {
     "dtype": "--dtype",
     "tensor_parallel": "--tensor-parallel-size",
     "data_parallel": "--data-parallel-size",
+    "pipeline_parallel": "--pipeline-parallel-size",
     "max_context": "--max-model-len",
     "max_running": "--max-num-seqs",
     "max_batch_tokens": "--max-num-batched-tokens",
@@ -56,6 +61,8 @@ def metric_names(prefix: str) -> dict[str, str]:
         "kv_usage": f"{prefix}:kv_cache_usage_perc",
         "preemptions": f"{prefix}:num_preemptions_total",
         "prefix_hit_tokens": f"{prefix}:prefix_cache_hits_total",
+        "requests": f"{prefix}:request_success_total",
+        "output_tokens": f"{prefix}:generation_tokens_total",
     }
 
 
@@ -84,6 +91,17 @@ def engine_options(engine: Engine, site: Site) -> Launch:
             caveat = STAND_IN
     flags, effective = translate(values, FLAGS)
     forced = forced_guesses(engine, effective)
+    if "expert_parallel" in values:
+        check_experts(engine, values, values.get("tensor_parallel", 1) * values.get("data_parallel", 1), on_all=True)
+        flags += ["--enable-expert-parallel"]
+        effective["expert_parallel"] = values["expert_parallel"]
+    if is_half_of_a_split(engine):
+        role = "kv_producer" if engine.role == "prefill" else "kv_consumer"
+        flags += ["--kv-transfer-config", f'{{"kv_connector":"NixlConnector","kv_role":"{role}"}}']
+        env |= nixl_on_loopback(site) | {
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": site.host,
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(site.port + BOOTSTRAP_PORT_OFFSET),
+        }
     if "speculative" in values:
         asked = usual_speculation(engine)
         effective |= speculating(values, ALGORITHMS.get(asked.method, asked.method))
@@ -160,5 +178,6 @@ ADAPTER = Adapter(
     cpu_remedy=cpu_remedy("vllm"),
     key_env="VLLM_API_KEY",
     consolidated_weights=True,
-    obstacle=lacks_cpu_kernels,
+    disaggregates=True,
+    obstacle=lambda engine, found: lacks_cpu_kernels(engine, found) or lacks_nixl(engine, found),
 )

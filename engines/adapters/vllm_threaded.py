@@ -9,11 +9,12 @@ import msgspec
 from engines import PROJECT_VERSION
 from engines.adapters import vllm
 from engines.adapters.flags import cpu_threads, refuse
+from engines.settings import GPU_FACTORS
 from engines.spec import Adapter, Dialect, Engine, Launch, Setting, Site
 
 OWN = {"admit_per_step": Setting(int), "gpus": Setting(int)}
 SCRIPT = Path(__file__).parents[1] / "threaded" / "__main__.py"
-NOT_PASSED_ON = ("tensor_parallel", "data_parallel", "speculative", "forced_acceptance")
+NOT_PASSED_ON = (*GPU_FACTORS, "expert_parallel", "speculative", "forced_acceptance")
 
 
 def launch(engine: Engine, site: Site) -> Launch:

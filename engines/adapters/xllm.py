@@ -1,6 +1,6 @@
 """xLLM. It runs one process for each device, on neighbouring ports, and the first serves the API."""
 
-from engines.adapters.flags import Table, refuse, served_name, speculating, translate
+from engines.adapters.flags import Table, check_experts, is_half_of_a_split, refuse, served_name, speculating, translate
 from engines.adapters.parsers import parser_flags
 from engines.settings import levelled, speculation
 from engines.spec import Adapter, Dialect, Engine, Launch, Site
@@ -9,6 +9,7 @@ OPEN_REQUESTS = 16384
 FLAGS: Table = {
     "dtype": {"auto": ()},
     "data_parallel": "--dp_size",
+    "expert_parallel": "--ep_size",
     "max_running": "--max_seqs_per_batch",
     "max_batch_tokens": "--max_tokens_per_batch",
     "memory_fraction": "--max_memory_utilization",
@@ -41,15 +42,26 @@ def launch(engine: Engine, site: Site) -> Launch:
     flags += ["--max_concurrent_requests", str(max(OPEN_REQUESTS, 2 * engine.peak))]
     name = served_name(engine)
     ranks = effective["tensor_parallel"] * values.get("data_parallel", 1)
+    check_experts(engine, values, ranks)
     commands = tuple(
         (
             *(site.program("xllm"), "--model", site.model, "--model_id", name, "--host", site.host),
             *("--port", str(site.port + rank), "--device_id", str(rank), "--node_rank", str(rank)),
             *("--nnodes", str(ranks), "--master_node_addr", f"127.0.0.1:{site.port + ranks}", *flags),
+            *(_split_flags(engine, site.port + ranks + 1, rank) if is_half_of_a_split(engine) else ()),
         )
         for rank in range(ranks)
     )
     return Launch(commands=commands, served_name=name, effective=effective)
+
+
+def _split_flags(engine: Engine, free_port: int, rank: int) -> tuple[str, ...]:
+    """Its default transfer, LlmDataDist, is for Ascend chips."""
+    return (
+        *("--enable_disagg_pd=true", "--instance_role", engine.role.upper(), "--etcd_addr", engine.registry),
+        *("--disagg_pd_port", str(free_port), "--transfer_listen_port", str(free_port + 1 + rank)),
+        *("--kv_cache_transfer_type", "Mooncake"),
+    )
 
 
 ADAPTER = Adapter(
@@ -73,4 +85,5 @@ ADAPTER = Adapter(
     remedy="Build it and name the program's folder with --set xllm.venv=DIR, or an image of it with xllm.image=NAME.",
     model_folder=True,
     listens_everywhere=True,
+    disaggregates=True,
 )

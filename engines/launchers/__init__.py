@@ -1,7 +1,10 @@
 """How a server comes to exist: as local processes, in a Docker container, or already running behind a URL."""
 
+from engines.deployment.layout import has_router
 from engines.launchers.docker.launcher import DockerLauncher
+from engines.launchers.managed import ManagedLauncher
 from engines.launchers.process.launcher import ProcessLauncher
+from engines.launchers.routed import RoutedLauncher
 from engines.launchers.spec import Launcher
 from engines.launchers.url import UrlLauncher
 from engines.spec import Engine
@@ -10,4 +13,5 @@ LAUNCHERS: dict[str, type[Launcher]] = {each.on: each for each in (ProcessLaunch
 
 
 def launcher_for(engine: Engine) -> Launcher:
-    return LAUNCHERS[UrlLauncher.on if engine.url else engine.on](engine)
+    kind = LAUNCHERS[UrlLauncher.on if engine.url else engine.on]
+    return RoutedLauncher(engine, kind) if issubclass(kind, ManagedLauncher) and has_router(engine) else kind(engine)

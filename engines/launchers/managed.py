@@ -3,12 +3,11 @@
 import socket
 from abc import abstractmethod
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from msgspec import structs
 
 from engines import catalog
-from engines.deployment import LOOPBACK, Deployment, count_gpus, deploy, local_site
+from engines.deployment import LOOPBACK, Member, local_site, member_at
 from engines.launchers.spec import Launcher, Running
 from engines.spec import Adapter, Availability, Dialect, Engine, EngineError, Refusal
 
@@ -47,11 +46,17 @@ class ManagedLauncher(Launcher):
         """Whether its program or its image is here."""
 
     def gpus_needed(self) -> int:
-        return count_gpus(self.planned())
+        return self.planned_at(8000).gpus
 
-    def planned(self) -> Deployment:
-        """Its deployment at the pinned release."""
-        return deploy(self.engine, self.adapter, local_site(self.engine, self.adapter))
+    @abstractmethod
+    def preview(self, *, installed: bool = True, port: int = 8000) -> str: ...
+
+    def planned(self) -> list[Member]:
+        """All that it starts, at the pinned releases."""
+        return [self.planned_at(8000)]
+
+    def planned_at(self, port: int) -> Member:
+        return member_at(local_site(self.engine, self.adapter, port=port), self.engine, self.adapter)
 
     def with_model_folder(self) -> Engine:
         """The engine, with its model downloaded if it cannot do that itself."""
@@ -69,14 +74,13 @@ class ManagedLauncher(Launcher):
 
 
 class ManagedServer(Running):
-    """A deployment that listens on this machine's loopback."""
+    """A server that listens on this machine's loopback."""
 
-    def __init__(self, launcher: ManagedLauncher, deployment: Deployment, command: str, version: str | None) -> None:
-        launch, urls = deployment.front.launch, [f"http://{LOOPBACK}:{member.port}" for member in deployment.members]
+    def __init__(self, launcher: ManagedLauncher, member: Member, command: str, version: str | None) -> None:
+        launch, self._port = member.launch, member.port
         super().__init__(
             engine=launcher.engine,
-            url=urls[0],
-            member_urls=tuple(urls),
+            url=f"http://{LOOPBACK}:{member.port}",
             served_name=launch.served_name,
             dialect=launcher.dialect,
             command=command,
@@ -87,8 +91,7 @@ class ManagedServer(Running):
 
     def is_listening(self, timeout_s: float) -> bool:
         try:
-            for url in self.member_urls:
-                socket.create_connection((LOOPBACK, urlsplit(url).port or 80), timeout_s).close()
+            socket.create_connection((LOOPBACK, self._port), timeout_s).close()
         except OSError:
             return False
         return True

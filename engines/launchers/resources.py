@@ -11,8 +11,8 @@ from engines.spec import EngineError
 
 # Below the range from which the kernel picks, so no other socket takes the port while the engine loads. Some engines
 # also use the ports that follow their own.
-_BLOCK = 16
-_BLOCKS = range(20000, 32000, _BLOCK)
+PORT_BLOCK = 32
+_BLOCKS = range(10016, 32000, PORT_BLOCK)
 _GPU_SLACK_BYTES = 256 << 20
 _GPU_WAIT_S = 20.0
 
@@ -35,7 +35,7 @@ def reserved_port(port: int | None) -> Iterator[int]:
     with _lock:
         if port is None:
             blocks = (start for start in random.SystemRandom().sample(_BLOCKS, len(_BLOCKS)) if start not in _reserved)
-            port = next((start for start in blocks if all(map(is_free, range(start, start + _BLOCK)))), None)
+            port = next((start for start in blocks if all(map(is_free, range(start, start + PORT_BLOCK)))), None)
             if port is None:
                 raise EngineError("No port is free for the engine. Stop some servers on this machine.")
         elif not 0 < port < 65536:

@@ -16,6 +16,7 @@ from engines.spec import Availability, Dialect, Engine
 class Exit:
     code: int | None
     out_of_memory: bool = False
+    part: str = ""  # which one ended, where there are several: "replica 2", "router"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -26,7 +27,8 @@ class Running:
     url: str  # without /v1
     query: str = ""  # every request to it carries this; it may hold a secret
     api_bases: tuple[str, ...] = ("/v1",)  # where under `url` the API may lie, until the server has shown which
-    member_urls: tuple[str, ...]  # each has metrics and a prefix cache of its own
+    members: tuple["Running", ...] = ()  # the servers behind a router, each with its own metrics and prefix cache
+    parts: dict[str, "Running"] = field(default_factory=dict)  # those, the router and its helpers, as far as started
     served_name: str
     dialect: Dialect | None = None  # None where no adapter knows the engine; then the server is asked what it is
     command: str | None = None  # as a user would type it, without secrets
@@ -39,6 +41,10 @@ class Running:
     def exited(self) -> Exit | None:
         """How it ended, or None while it lives or where that cannot be seen."""
         return None
+
+    def start_next(self) -> bool:
+        """Starts the parts that had to wait for those which are now up. False if there are none."""
+        return False
 
     def pids(self) -> set[int]:
         """Its processes on this machine."""

@@ -35,9 +35,7 @@ class UrlLauncher(Launcher):
         engine, url = self.engine, base_url(self.engine)
         served_name = engine.settings.get("served_name", engine.model)
         bases, query = api_bases(engine), url_parts(engine.url or "").query
-        return nullcontext(
-            Running(engine=engine, url=url, query=query, api_bases=bases, member_urls=(url,), served_name=served_name)
-        )
+        return nullcontext(Running(engine=engine, url=url, query=query, api_bases=bases, served_name=served_name))
 
 
 def url_parts(url: str) -> SplitResult:

@@ -59,6 +59,7 @@ class Server:
     def __init__(self, options: Namespace, api: Api, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._options, self._api, self._listener, self._tls = options, api, listener, tls
         self._formatter = ReplyFormatter(options)
+        self._served = self._served_tokens = 0
         self._key = os.environ[options.api_key_env] if options.api_key_env else None
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
@@ -160,6 +161,8 @@ class Server:
             ("kv_cache_usage_perc", "gauge", self._running / slots if slots else 0),
             ("num_preemptions_total", "counter", 0),
             ("prefix_cache_hits_total", "counter", self._api.hit_tokens),
+            ("request_success_total", "counter", self._served),
+            ("generation_tokens_total", "counter", self._served_tokens),
         ]
         return "".join(f"# TYPE sim:{name} {kind}\nsim:{name} {value}\n" for name, kind, value in metrics)
 
@@ -234,6 +237,7 @@ class Server:
     def _release(self, reply: _Reply, at: float) -> None:
         del self._replies[reply.client]
         self._truths.append(reply.truth)
+        self._served, self._served_tokens = self._served + 1, self._served_tokens + reply.truth.tokens
         self._running -= reply.start is not None
         self._admit(at)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from engines.deployment.layout import copies_of_weights
 from engines.launchers import launcher_for
 from engines.server import wait_healthy
 from engines.settings import draft_model, levelled
@@ -51,14 +52,15 @@ class LocalBackend(Backend):
         needed = weight_bytes(model, levelled(engine) | engine.settings)
         if not needed or (self.dry_run and not engine.gpu_ids):  # a plan made without a GPU may be meant for one
             return
-        if engine.device == "cpu" and 0 < (memory := this_machine().memory_bytes) < needed:
+        in_all = needed * copies_of_weights(engine)
+        if engine.device == "cpu" and 0 < (memory := this_machine().memory_bytes) < in_all:
             raise InputError(
-                f"The weights of {engine.model} take {needed / 2**30:.0f} GiB on a CPU, and this machine has "
+                f"The weights of {engine.model} take {in_all / 2**30:.0f} GiB on a CPU, and this machine has "
                 f"{memory / 2**30:.0f} GiB of memory. Choose a smaller model, or a machine with a GPU."
             )
         with contextlib.suppress(IndexError):  # a dry run may name GPUs that are not here
             memory = sum(this_machine().gpus[index].memory_bytes for index in engine.gpu_ids)
-            memory //= engine.settings.get("data_parallel", 1)
+            memory //= copies_of_weights(engine)
             if 0 < memory < needed:
                 raise InputError(
                     f"The weights of {engine.model} take {needed / 2**30:.0f} GiB, and {engine.label} has "

@@ -19,7 +19,9 @@ def main(context: typer.Context) -> None:
 
 
 @app.command()
-def install(name: Annotated[str, typer.Argument(help="An engine that pip can install.")]) -> None:
+def install(
+    name: Annotated[str, typer.Argument(help="An engine that pip can install, vllm-router or sglang-router.")],
+) -> None:
     """Install an engine in an environment of its own, which later runs find."""
     from engines.launchers.process.install import install
 

@@ -67,13 +67,17 @@ class Monitor:
         return bool(values)
 
     def series(self, origin: float) -> dict[str, Series]:
-        found: dict[str, Series] = {}
-        for at, values in self._samples:
-            for name, value in values.items():
-                series = found.setdefault(name, Series([], []))
-                series.times.append(round(at - origin, 4))
-                series.values.append(value)
-        return found
+        return as_series(self._samples, origin)
+
+
+def as_series(samples: Sequence[tuple[float, dict[str, float]]], origin: float) -> dict[str, Series]:
+    found: dict[str, Series] = {}
+    for at, values in samples:
+        for name, value in values.items():
+            series = found.setdefault(name, Series([], []))
+            series.times.append(round(at - origin, 4))
+            series.values.append(value)
+    return found
 
 
 def cpu_seconds_of_others() -> float:

@@ -17,6 +17,7 @@ from harness.host import hub
 from harness.host.machine import hardware_name, this_machine
 from harness.job.budget import Budget, OverBudgetError
 from harness.job.failures import EngineDied
+from harness.job.members import prove_members
 from harness.job.monitor import gpu_processes
 from harness.job.probe import PROBE_TOKENS, Route, collect_answers, find_route, probe_prompt, send_within_budget
 from harness.job.served_model import served_model
@@ -63,9 +64,12 @@ class ReadyServer:
                 ignore_eos=self.job.suite.ignore_eos,
                 sampling=self.job.suite.sampling,
                 key_remedy=key_remedy(self.job.engine),
-                still_starting=lambda: self.running.exited() is None and time.monotonic() < self.ready_by,
+                still_starting=self.still_starting,
             )
         return self.routes[kinds]
+
+    def still_starting(self) -> bool:
+        return self.running.exited() is None and time.monotonic() < self.ready_by
 
     def still_generates(self) -> bool:
         """Waits until abandoned requests have left the server. False if it no longer generates."""
@@ -139,7 +143,7 @@ def start_server(
                 context=facts.context,
                 listed=facts.listed,
             )
-            server.route(forms_of(engine.api))
+            prove_members(running, server.route(forms_of(engine.api)), server.tokenizer, server.still_starting)
             cold_start_s = time.monotonic() - began
             text_route = route_for_answers(server) if answers else None
         server.own_gpu_processes = gpu_processes(engine.gpu_ids) - already_on_gpus

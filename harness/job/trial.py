@@ -8,10 +8,11 @@ from msgspec import structs
 
 from engines.launchers import launcher_for
 from engines.redact import redact
-from engines.server import details_since, read_metrics, server_dialect, server_facts
+from engines.server import details_since, server_dialect, server_facts
 from engines.spec import Engine
 from harness.host.machine import now, this_machine
 from harness.job.cpu_use import CpuUse
+from harness.job.members import ServerSampler, check_routable
 from harness.job.monitor import (
     CPU_PERIOD,
     GPU_PERIOD,
@@ -43,6 +44,7 @@ def run_trial(
     job, running = server.job, server.running
     engine = job.engine
     route = server.route(workload.forms)
+    check_routable(running, route)
     pace = job.to_beat.get(load_key(cell))
     objectives = tail_objectives(job.run.slo) if cell.search == "capacity" or pace else {}
     objectives |= latency_to_keep(pace, load) if pace else {}
@@ -50,10 +52,10 @@ def run_trial(
     gpu_users = gpu_processes(engine.gpu_ids)
     details_before = server_facts(running).details if server.info.details else {}
     started_at = now()
-    cpu = CpuUse(running.pids())
+    cpu, sampler = CpuUse(running.pids()), ServerSampler(running)
     monitor = Monitor(
         [
-            (lambda: read_metrics(running), LONE_REQUEST_PERIOD if load.rate_type == "synchronous" else SERVER_PERIOD),
+            (sampler.read, LONE_REQUEST_PERIOD if load.rate_type == "synchronous" else SERVER_PERIOD),
             (lambda: read_gpus(engine.gpu_ids), GPU_PERIOD),
             (cpu.read, CPU_PERIOD),
         ]
@@ -102,6 +104,7 @@ def run_trial(
         processes=cpu.processes(observed.origin),
         invalid_replies=observed.invalid_replies,
         unchecked_replies=observed.unchecked_replies,
+        members=sampler.members(observed.origin),
         skipped_rows=workload.skipped,
     )
     if alive:
@@ -151,7 +154,7 @@ def how_it_ended(server: ReadyServer) -> str:
     if ended is None:
         return "The engine stopped generating"
     cause = "ran out of memory" if ended.out_of_memory else f"exited with status {ended.code}"
-    return f"The engine {cause}"
+    return f"Its {ended.part} {cause}" if ended.part else f"The engine {cause}"
 
 
 def tail_objectives(slo: str | None) -> dict[str, Objective]:

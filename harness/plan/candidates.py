@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec import json, structs
 
 from engines.launchers import launcher_for
+from engines.settings import LAYOUT_AXES
 from engines.spec import Engine, EngineError, Refusal, ServerFacts
 from harness.backends.spec import Backend
 from harness.errors import InputError
@@ -35,20 +36,29 @@ class UnavailableError(InputError):
 
 
 def choose_engines(backend: Backend) -> tuple[list[Candidate], list[Skipped]]:
-    """An engine asked for by name must be able to run. One that came with "all" is listed if it cannot."""
+    """An engine asked for by name must be able to run. One that came with "all" is listed if it cannot.
+
+    So is a layout that does not fit, as long as another layout of its engine does.
+    """
     engines = expand_engines(backend)
     if not backend.dry_run:
         check_keys_are_set([engine for engine, _ in engines], backend.suite.api_key_env)
     asked = preflight.sample([engine for engine, _ in engines])
     candidates: list[Candidate] = []
     skipped: list[Skipped] = []
+    misfits: list[tuple[Engine, UnavailableError]] = []
     for index, (engine, optional) in enumerate(engines):
         try:
             candidates.append(admit(engine, backend, backend.dry_run and not optional, ask=index in asked))
         except UnavailableError as error:
             if not optional:
-                raise
+                if not layout_is_at_fault(engine, backend):
+                    raise
+                misfits.append((engine, error))
             skipped.append(error.skipped)
+    for engine, refusal in misfits:
+        if not any(is_other_layout(engine, each.engine) for each in candidates):
+            raise refusal
     skipped = list(dict.fromkeys(skipped))
     if not candidates and backend.dry_run:
         candidates = [admit(engine, backend, True) for engine in engines_of(Entry(engine="llmeng"), backend)]
@@ -56,6 +66,22 @@ def choose_engines(backend: Backend) -> tuple[list[Candidate], list[Skipped]]:
         reasons = "".join(f"\n  {each.engine}: {each.reason.rstrip('.')}. {each.remedy}" for each in skipped)
         raise InputError(f"No engine can run here. Install one, or measure a running server with --url.{reasons}")
     return distinct(candidates), skipped
+
+
+def layout_is_at_fault(engine: Engine, backend: Backend) -> bool:
+    """It is installed, with all that it needs, and would run as one plain server."""
+    plain = structs.replace(engine, settings={k: v for k, v in engine.settings.items() if k not in LAYOUT_AXES})
+    if plain == engine or backend.availability(engine, backend.dry_run).reason:
+        return False
+    try:
+        return bool(admit(plain, backend, backend.dry_run, ask=False))
+    except UnavailableError:
+        return False
+
+
+def is_other_layout(engine: Engine, other: Engine) -> bool:
+    same = (engine.name, engine.command, engine.model) == (other.name, other.command, other.model)
+    return same and any(engine.settings.get(key) != other.settings.get(key) for key in LAYOUT_AXES)
 
 
 def admit(engine: Engine, backend: Backend, assume_installed: bool, ask: bool = True) -> Candidate:
@@ -81,7 +107,7 @@ def with_gpus(engine: Engine, backend: Backend, pool: list[int], ask: bool) -> t
             needed, known = launcher.gpus_needed() if pool else 0, launcher.managed
         if needed > len(pool):
             raise Refusal(
-                engine.label, f"needs {needed} GPUs and has {len(pool)}", "Lower its parallelism, or give it more."
+                engine.label, f"needs {needed} GPUs and has {len(pool)}", "Choose a smaller layout, or give it more."
             )
         engine = structs.replace(engine, gpu_ids=tuple(pool[:needed]))
         launcher_for(engine).check()

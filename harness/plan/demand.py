@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from engines.adapters.parsers import formats_of
+from engines.deployment.layout import copies_of_weights
 from engines.launchers import launcher_for
 from engines.settings import open_ended_running
-from engines.spec import Engine
+from engines.spec import Dialect, Engine
 from harness.backends import backend_for
+from harness.loadgen.protocols import forms_of
 from harness.plan.models import ModelInfo
 from harness.suite.loads import Step, to_load
 from harness.suite.spec import Suite
@@ -34,6 +36,8 @@ def with_demand(engine: Engine, steps: Sequence[Step], model: ModelInfo, suite: 
         model_type=model.facts.model_type,
         model_quantization=model.facts.quantization,
         model_is_recurrent=bool(model.facts.recurrent),
+        model_is_dense=bool(model.facts.parameters and not model.facts.experts),
+        sends_ids=sends_ids(engine, model),
     )
     peaks = (min(peak_of(step, open_ended_running(engine)), step.concurrency or fillable) for step in steps)
     width = max((workload.width for workload in model.workloads), default=1)
@@ -50,6 +54,11 @@ def with_parsers(engine: Engine, model: ModelInfo) -> Engine:
     template = template_source(workload.tokenizer) if workload.tokenizer else ""
     tool_format, reasoning_format = formats_of(model.facts.model_type, template)
     return structs.replace(engine, tool_format=tool_format, reasoning_format=reasoning_format)
+
+
+def sends_ids(engine: Engine, model: ModelInfo) -> bool:
+    takers = (forms_of(engine.api), (launcher_for(engine).dialect or Dialect()).forms)
+    return all("ids" in forms for forms in (*takers, *(workload.forms for workload in model.workloads)))
 
 
 def peak_of(step: Step, open_ended: int) -> int:
@@ -69,6 +78,4 @@ def cache_room(engine: Engine, model: ModelFacts, memory_bytes: int | None) -> i
         return None
     dtype = engine.settings.get("dtype", "float32" if engine.device == "cpu" else "auto")
     values = MEMORY_SHARE[engine.device] * memory_bytes / (4 if dtype == "float32" else 2)
-    return max(
-        0, int((values / engine.settings.get("data_parallel", 1) - model.parameters) / model.kv_values_per_token)
-    )
+    return max(0, int((values / copies_of_weights(engine) - model.parameters) / model.kv_values_per_token))

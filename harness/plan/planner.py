@@ -19,6 +19,7 @@ from harness.job.server import usable_forms
 from harness.job.spec import Job
 from harness.plan.candidates import Candidate, choose_engines
 from harness.plan.demand import with_demand
+from harness.plan.layouts import check_router, fitting
 from harness.plan.models import ModelInfo, data_of, inspect_models
 from harness.plan.run_record import new_run, recorded_suite
 from harness.plan.servers import query_running
@@ -54,14 +55,15 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
     fast = any(each.engine.device == "cuda" or not launcher_for(each.engine).managed for each in candidates)
     steps = expand_steps(asked, fast)
     check_grid(asked, candidates, steps)
-    if asked.baseline not in (None, *(labels := [each.engine.label for each in candidates])):
-        raise unknown_baseline(str(asked.baseline), labels)
 
     seed = secrets.randbelow(10**9) if asked.seed is None else asked.seed
     suite = structs.replace(backend.resolved_suite(), data=data, seed=seed, repeats=asked.repeats or (3 if fast else 1))
     candidates = candidates if dry_run else query_running(candidates)
     models = inspect_models(candidates, suite, dry_run)
-    run = new_run(suite, command, skipped, recorded_suite(suite, candidates, steps, models))
+    candidates, misfits = fitting(candidates, steps, models, backend)
+    if asked.baseline not in (None, *(labels := [each.engine.label for each in candidates])):
+        raise unknown_baseline(str(asked.baseline), labels)
+    run = new_run(suite, command, skipped + misfits, recorded_suite(suite, candidates, steps, models))
     jobs = with_sources(make_jobs(suite, run, candidates, steps, models), backend)
 
     for candidate in candidates:
@@ -69,6 +71,7 @@ def make_plan(asked: Suite, command: str, *, dry_run: bool = False) -> Plan:
             check_adapters(data_set.models, candidate.facts.listed if candidate.facts else ())
     for job in jobs[: len(candidates)]:
         check_workloads(job, models[job.engine.model])
+        check_router(job.engine, backend)
         backend.check_fit(job.engine, models[job.engine.model].facts)
     backend.check(jobs)
     for name, think_s in {each.name: each.think_s for info in models.values() for each in info.workloads}.items():
@@ -98,8 +101,12 @@ def check_grid(suite: Suite, candidates: list[Candidate], steps: list[Step]) -> 
     if suite.price_per_hour and len({each.gpus for each in candidates} - {None}) > 1:
         raise InputError(
             "--price-per-hour is one price, and these engines use different numbers of GPUs. "
-            "Measure each size in a run of its own, and merge them with `harness report`."
+            "Give --price-per-gpu-hour instead."
         )
+    if suite.price_per_gpu_hour and suite.price_per_hour:
+        raise InputError("Give --price-per-gpu-hour or --price-per-hour, and not both.")
+    if suite.price_per_gpu_hour and not any(each.gpus for each in candidates):
+        raise InputError("--price-per-gpu-hour needs an engine with a known number of GPUs. Use --price-per-hour.")
 
 
 def make_jobs(

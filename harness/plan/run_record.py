@@ -50,6 +50,7 @@ def new_run(suite: Suite, command: str, skipped: list[Skipped], asked: RecordedS
         baseline=suite.baseline,
         slo=suite.slo,
         price_per_hour=suite.price_per_hour,
+        price_per_gpu_hour=suite.price_per_gpu_hour,
         peak=suite.peak,
         max_failed_share=suite.max_failed_share,
         skipped=skipped,

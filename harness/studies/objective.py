@@ -16,7 +16,7 @@ def check_objective(name: str, suite: Suite, noun: str) -> None:
     lacking = {
         CAPACITY: all(load.rate_type[0] != CAPACITY for load in load_specs(suite)) and "--rate-type capacity",
         **dict.fromkeys(("goodput_per_s", "slo_attainment"), not suite.slo and "--slo"),
-        "cost_per_million_output_tokens": not suite.price_per_hour and "--price-per-hour",
+        "cost_per_million_output_tokens": not (suite.price_per_hour or suite.price_per_gpu_hour) and "--price-per-hour",
     }
     if flag := lacking.get(name):
         raise InputError(f"The {noun} {name} needs {flag}. Add that, or choose another.")

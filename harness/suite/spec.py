@@ -149,6 +149,7 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
     price_per_hour: Annotated[Rate | None, Flag(RESULTS, "X", "Of one engine's hardware, for the cost of tokens.")] = (
         None
     )
+    price_per_gpu_hour: Annotated[Rate | None, Flag(RESULTS, "X", "Likewise, for layouts of unequal size.")] = None
     peak: Annotated[
         Rate | None, Flag(RESULTS, "X", "Requests/s or sessions/s to size for, from a capacity search.")
     ] = None

@@ -13,7 +13,7 @@ from reports.grouping import group_by
 from reports.results import Capacity, CellResult
 from reports.store.cell_names import load_details
 from reports.store.identity import cell_key
-from reports.store.records import Part
+from reports.store.records import Part, Run
 
 MOST_PEAK = 1_000_000
 _UNRELIABLE = "Not to be relied on."
@@ -43,8 +43,12 @@ def searches(cells: Iterable[CellResult]) -> list[list[CellResult]]:
     return list(group_by(probes, lambda c: (c.run_id, c.label, cell_key(c, Part.WORKLOAD | Part.ARRIVALS))).values())
 
 
-def capacities(cells: Iterable[CellResult], slo: str, price_per_hour: float | None = None) -> list[Capacity]:
-    return [structs.replace(_bracket(probes, slo), price_per_hour=price_per_hour) for probes in searches(cells)]
+def capacities(cells: Iterable[CellResult], slo: str, run: Run | None = None) -> list[Capacity]:
+    """With `run`, they have its price."""
+    return [
+        structs.replace(_bracket(probes, slo), price_per_hour=run.hourly_price(probes[0].gpus) if run else None)
+        for probes in searches(cells)
+    ]
 
 
 def sized(found: Iterable[Capacity], peak: float | None) -> list[Capacity]:

@@ -26,6 +26,7 @@ from reports.findings import kind_of
 from reports.grouping import group_by
 from reports.metrics.aggregate import meets_slo, pool_metrics, pool_requests, pool_tokens, summarise
 from reports.metrics.intervals import cell_intervals
+from reports.metrics.members import members_of
 from reports.metrics.slo import parse_slo
 from reports.results import CellResult, Distribution, Repeat, Results
 from reports.store import run_folder
@@ -80,9 +81,7 @@ def analyse(folder: Path) -> Results:
         left_out=left_out,
         cells=ordered,
         failures=failures,
-        capacity=sized(
-            with_unranked_reasons(capacities(ordered, run.slo or "", run.price_per_hour), ordered), run.peak
-        ),
+        capacity=sized(with_unranked_reasons(capacities(ordered, run.slo or "", run), ordered), run.peak),
         agreement=agreements,
     )
     results.standings = standings(results)
@@ -116,6 +115,7 @@ def _cell_result(stored: Sequence[tuple[Trial, Records, str | None]], run: Run) 
                 records=path,
                 selection=trial.selection,
                 marked_requests=int((records.marked & ~records.warmup).sum()),
+                members=members_of(trial),
             )
         )
         errors += count_errors(trial, records)

@@ -30,6 +30,7 @@ class Measurement:
     is_bound: bool = False  # a figure was 0, and is given as the most that it can have been without showing
     resolution: float = 0.0  # the log of the factor by which the true figures may be higher, as in a bracket
     ended_early: bool = False
+    gpus: int | None = None
 
 
 def load_key(cell: Cell) -> str:
@@ -90,11 +91,18 @@ def measure(cells: Sequence[CellResult], run: Run, objective: str) -> Measuremen
         return Measurement("invalid", f"It has no figure for {objective}.")
     reason = "it had missed the SLO" if missed else "it was under half as fast as the best so far"
     note = f"Ended early: {reason}." if stopped else ""
-    return Measurement("missed_slo" if missed else "measured", note, figures, is_bound, fmean(widths or [0]), stopped)
+    outcome: Outcome = "missed_slo" if missed else "measured"
+    return Measurement(outcome, note, figures, is_bound, fmean(widths or [0]), stopped, cells[0].gpus)
 
 
 def direction(objective: str) -> int:
     return 1 if objective in (*HIGHER_IS_BETTER, CAPACITY) else -1
+
+
+def size_ratio(one: Measurement, other: Measurement, objective: str) -> float:
+    """How many times the other's GPUs it has, if the objective is a rate. Rates are compared for each GPU."""
+    is_rate = objective == CAPACITY or objective.endswith("_per_s")
+    return one.gpus / other.gpus if is_rate and one.gpus and other.gpus else 1.0
 
 
 def scores(one: Measurement, other: Measurement, objective: str) -> tuple[float, float] | None:
@@ -104,4 +112,4 @@ def scores(one: Measurement, other: Measurement, objective: str) -> tuple[float,
     ours, theirs = (
         direction(objective) * fmean(math.log(each.figures[key]) for key in shared) for each in (one, other)
     )
-    return ours, theirs
+    return ours - math.log(size_ratio(one, other, objective)), theirs

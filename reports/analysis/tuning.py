@@ -10,7 +10,7 @@ from msgspec import structs
 
 from reports import findings
 from reports.analysis.agreement import agreement, similarity
-from reports.analysis.objective import Measurement, direction, load_key, measure, scores, was_asked_for
+from reports.analysis.objective import Measurement, direction, load_key, measure, scores, size_ratio, was_asked_for
 from reports.errors import NewerSchemaError, ReportError
 from reports.grouping import group_by
 from reports.metrics.ratios import cell_log_ratio, difference
@@ -123,8 +123,9 @@ def _reference(starts: Sequence[Start]) -> Measurement:
 def as_tried(start: Start, starts: Sequence[Start], objective: str) -> Tried:
     measurement, reference, score = start.measurement, _reference(starts), score_of(start, starts, objective)
     value = ratio = None
+    size = size_ratio(measurement, reference, objective)
     if score is not None and not (measurement.ended_early and len(reference.figures) > 1):
-        value = geometric_mean(reference.figures.values()) * math.exp(direction(objective) * score)
+        value = geometric_mean(reference.figures.values()) * math.exp(direction(objective) * score) * size
         value = 0.0 if measurement.is_bound else float(f"{value:.12g}")
         exact = reference is starts[0].measurement and not (reference.is_bound or measurement.is_bound)
         ratio = math.exp(score) if exact else None
@@ -134,8 +135,16 @@ def as_tried(start: Start, starts: Sequence[Start], objective: str) -> Tried:
         outcome=measurement.outcome,
         ratio=ratio,
         ended_early=measurement.ended_early,
-        note=measurement.note,
+        note=f"{measurement.note} {_per_gpu(measurement, reference, objective)}".strip(),
         step=f"steps/{start.folder.name}",
+    )
+
+
+def _per_gpu(one: Measurement, other: Measurement, objective: str) -> str:
+    return (
+        ""
+        if size_ratio(one, other, objective) == 1
+        else f"It is compared per GPU: it has {one.gpus}, not {other.gpus}."
     )
 
 
@@ -230,6 +239,7 @@ def _confirm(tuning: Tuning, results: Results, trials: Sequence[tuple[Trial, Cel
     tuning.worse = _what_got_worse(*([c for c in side if was_asked_for(c, run) or c.search] for side in cells))
     notes = {
         tuned.note: tuned.note,
+        (sizes := _per_gpu(tuned, default, objective)): sizes,
         "The defaults missed the SLO.": default.outcome == "missed_slo",
         "They scored 0 at times, so the true gain is higher.": any(each.is_bound for each in theirs.values()),
         "One repeat gives no interval: use --repeats 3.": gain.low is None,

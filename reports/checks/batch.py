@@ -18,6 +18,7 @@ def check_batch(trial: Trial, records: Records, objectives: Sequence[slo.Objecti
     if cap is None or span is None:
         return
     places = cap * trial.server.effective_settings.get("data_parallel", 1)
+    places *= sum(member.role != "prefill" for member in trial.members) or 1
     times, streamed = np.linspace(*span, SAMPLES), records.event_count > 0
     began, ended = (np.searchsorted(np.sort(at[streamed]), times) for at in (records.first_event, records.last_event))
     is_full = (began - ended >= FULL_BATCH[0] * places) & (began - ended <= FULL_BATCH[1] * places)

@@ -30,6 +30,7 @@ class TrialSummary:
     peak_concurrency: int | None
     preemptions: float | None
     gpu_memory_bytes: float | None
+    gpus: int | None
 
 
 def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective]) -> TrialSummary:
@@ -88,6 +89,7 @@ def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective
     ratios["valid_share"] = (sum(each.sum() for each in verdicts.values()), sum(map(len, verdicts.values())))
 
     return TrialSummary(
+        gpus=trial.cell.gpus,
         requests=Requests(
             sent=len(outcomes),
             succeeded=int((outcomes == Outcome.SUCCEEDED).sum()),
@@ -122,8 +124,8 @@ def pool_metrics(summaries: Sequence[TrialSummary], run: Run) -> Metrics:
     for name in {name for each in summaries for name in each.verdicts}:
         verdicts = np.concatenate([each.verdicts[name] for each in summaries if name in each.verdicts])
         setattr(pooled, name, Validity(n=len(verdicts), valid=int(verdicts.sum())))
-    if run.price_per_hour and pooled.output_tokens_per_s:
-        pooled.cost_per_million_output_tokens = run.price_per_hour / 3600 / pooled.output_tokens_per_s * 1e6
+    if (price := run.hourly_price(summaries[0].gpus)) and pooled.output_tokens_per_s:
+        pooled.cost_per_million_output_tokens = price / 3600 / pooled.output_tokens_per_s * 1e6
     return pooled
 
 

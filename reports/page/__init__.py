@@ -17,6 +17,7 @@ from reports.analysis.ranking import leads
 from reports.grouping import group_by
 from reports.page import captions, standings, styles, tables, trends, workloads
 from reports.page.charts import chart_data
+from reports.page.members import member_shares
 from reports.regression.nightly.nights import Night
 from reports.results import Results, value_of
 from reports.store.cell_names import describe_load
@@ -50,6 +51,7 @@ def render(results: Results, records: Mapping[str, Path] = {}, history: Sequence
         unranked_reasons=unranked_reasons(cells),
         overloads=[cell for cell in cells if is_overloaded_probe(cell)],
         invalid=[cell for cell in cells if is_broken(cell)],
+        members=member_shares(cells),
         busiest=tables.busiest(cells),
         score_tables=score_tables.tables(results.scores),
         score_notes=score_tables.notes(results),

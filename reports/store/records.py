@@ -284,7 +284,8 @@ class Trial(Struct, kw_only=True):
     models: list[str] = []  # the names that the replies gave, and the probe's reply too
     asked_models: list[str] = []  # the served names that its sessions took in turn, if the workload gives any
     # Gauges: running, waiting, kv_usage (0-1), gpu_utilisation (0-1), gpu_memory_bytes, gpu_watts.
-    # Counters: preemptions, prefix_hit_tokens, draft_tokens, accepted_tokens, gpu_joules, cpu_seconds.
+    # Counters: preemptions, prefix_hit_tokens, draft_tokens, accepted_tokens, requests, output_tokens, gpu_joules,
+    # cpu_seconds.
     series: dict[str, Series] = {}
     processes: list[ProcessSamples] = []  # the busiest first; empty behind a URL and in older runs
     members: list[MemberSamples] = []  # empty for a single server
@@ -356,10 +357,15 @@ class Run(Struct, kw_only=True):
     baseline: str | None = None  # the label that the standings are measured against
     slo: str | None = None
     price_per_hour: float | None = None  # of the hardware that one engine uses
+    price_per_gpu_hour: float | None = None
     peak: float | None = None  # the traffic that a capacity is sized for
     max_failed_share: float = 0.01
     skipped: list[Skipped] = []
     suite: RecordedSuite = field(default_factory=RecordedSuite)
+
+    def hourly_price(self, gpus: int | None) -> float | None:
+        """Of an engine on so many GPUs."""
+        return self.price_per_gpu_hour * gpus if self.price_per_gpu_hour and gpus else self.price_per_hour
 
     @property
     def is_evaluation(self) -> bool:

@@ -288,7 +288,7 @@ def test_a_drafts_folder_is_mounted_in_docker(engine, name, tmp_path, monkeypatc
     asked = engine(name, {"speculative": f"{'draft' if name == 'llmeng' else 'eagle3'}:2:draft"}, on="docker")
     container = plan_container(asked, catalog.adapter_for(asked), "image", 9000)
     assert Mount(str(draft), str(draft)) in container.mounts
-    assert str(draft) in " ".join([*container.command, *container.deployment.files.values()])
+    assert str(draft) in " ".join([*container.command, *container.member.launch.files.values()])
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_setting_is_read_as_its_type(key, text, value):
         ("vllm", {"env": "CUDA_VISIBLE_DEVICES=0,1"}, {}, "--gpus"),
         ("vllm", {"args": "-tp 4"}, {}, "vllm.tensor_parallel="),
         ("vllm", {"args": "--data_parallel_size=2"}, {}, "vllm.data_parallel="),
-        ("vllm", {"args": "-pp 2"}, {}, "count of GPUs"),
+        ("vllm", {"args": "-pp 2"}, {}, "vllm.pipeline_parallel="),
         ("vllm", {"args": "--load-format dummy"}, {}, "vllm.dummy_weights="),
         ("vllm", {"args": "--load-format auto", "dummy_weights": True}, {}, "vllm.dummy_weights="),
         ("vllm", {"args": "--no-enable-prefix-caching"}, {}, "vllm.prefix_cache="),

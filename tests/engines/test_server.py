@@ -57,6 +57,9 @@ def remote(engine):
         httpd.server_close()
 
 
+NOT_YET_RISEN = {"requests": 0, "output_tokens": 0}
+
+
 def recorded(name):
     return json.loads((RECORDED / f"{name}.json").read_text())
 
@@ -65,7 +68,7 @@ def recorded(name):
     ("name", "version", "context", "metrics"),
     [
         ("vllm-0.30.0", "0.30.0", 2048, {"kv_usage": 0, "preemptions": 0, "prefix_hit_tokens": 256}),
-        ("sglang-0.5.23", "0.5.23", 2040, {"kv_usage": 0, "preemptions": 0, "prefix_hit_tokens": 425}),
+        ("sglang-0.5.23", "0.5.23", 2040, {"kv_usage": 0, "preemptions": 0, "prefix_hit_tokens": 425} | NOT_YET_RISEN),
         ("llama.cpp-b9222", "b1-3c585b3", 2048, {}),
     ],
 )

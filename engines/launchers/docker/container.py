@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engines.catalog import NO_TELEMETRY
-from engines.deployment import LOOPBACK, Deployment, Member, deploy, local_site, without_secrets
+from engines.deployment import LOOPBACK, Member, local_site, member_at, without_secrets
 from engines.launchers import loopback
 from engines.redact import MASK, redact_url
 from engines.redact_allowlist import is_credential
@@ -29,17 +29,13 @@ class Mount:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     image: str
-    deployment: Deployment
+    member: Member
     command: tuple[str, ...]
     env: Mapping[str, str]
     mounts: tuple[Mount, ...]
     gpu_ids: tuple[int, ...]
     published: bool  # on loopback, from a network of its own; otherwise it shares the host's and binds loopback itself
     confined: bool = False  # on the host's network, its other ports must be kept on loopback too
-
-    @property
-    def ports(self) -> list[int]:
-        return [member.port for member in self.deployment.members]
 
 
 def image_of(engine: Engine, adapter: Adapter) -> str | None:
@@ -62,15 +58,14 @@ def plan_container(engine: Engine, adapter: Adapter, image: str, port: int, *, p
         raise EngineError(f"{engine.label} cannot share the host's network: {loopback.EVERYWHERE}. {loopback.REMEDY}")
     site = local_site(engine, adapter, None, port, SCRATCH)
     site = replace(site, host="0.0.0.0" if published else LOOPBACK, version=version_in(image, adapter))
-    deployment = deploy(engine, adapter, site)
-    reads = [path for member in deployment.members for path in member.launch.reads]
+    member = member_at(site, engine, adapter)
     local_model = [site.model] if not adapter.generic and Path(site.model).is_absolute() else []
-    mounts = [mount for path in dict.fromkeys([*local_model, *reads]) for mount in _mounts_of(Path(path))]
+    mounts = [mount for path in dict.fromkeys([*local_model, *member.launch.reads]) for mount in _mounts_of(Path(path))]
     return Plan(
         image=image,
-        deployment=deployment,
-        command=_one_command(_commands(deployment, engine.gpu_ids)),
-        env=_environment(engine, adapter) | dict(deployment.front.launch.env),
+        member=member,
+        command=_one_command(member.launch.commands),
+        env=_environment(engine, adapter) | dict(member.launch.env),
         mounts=(Mount(str(Path(constants.HF_HUB_CACHE).absolute()), HUB_CACHE, read_only=False), *mounts),
         gpu_ids=engine.gpu_ids if engine.device == "cuda" else (),
         published=published,
@@ -86,31 +81,17 @@ def with_entrypoint(command: Sequence[str], entrypoint: Sequence[str]) -> list[s
 def docker_command(plan: Plan) -> str:
     """The same container as a `docker run` command, without secrets, limits or labels."""
     words = ["docker", "run", "--rm", "--init"]
-    published = [word for port in plan.ports for word in ("--publish", f"{LOOPBACK}:{port}:{port}")]
-    words += published if plan.published else ["--network", "host"]
+    port = plan.member.port
+    words += ["--publish", f"{LOOPBACK}:{port}:{port}"] if plan.published else ["--network", "host"]
     words += ["--gpus", f'"device={",".join(map(str, plan.gpu_ids))}"'] if plan.gpu_ids else []
     for mount in plan.mounts:
         words += ["--volume", f"{mount.source}:{mount.target}{':ro' if mount.read_only else ''}"]
-    shown = without_secrets(plan.deployment)
-    for name, value in {**plan.env, **shown.front.launch.env}.items():
+    shown = without_secrets(plan.member)
+    for name, value in {**plan.env, **shown.env}.items():
         if NO_TELEMETRY.get(name) != value:
             words += ["--env", name if value == MASK or is_credential(name) else f"{name}={redact_url(value)}"]
-    program, *arguments = _one_command(_commands(shown, plan.gpu_ids))
+    program, *arguments = _one_command(shown.commands)
     return shlex.join([*words, "--entrypoint", program, plan.image, *arguments])
-
-
-def _commands(deployment: Deployment, gpu_ids: tuple[int, ...]) -> list[tuple[str, ...]]:
-    """The container has the front member's variables and all the GPUs. `env` gives a member what differs."""
-
-    def prefix(member: Member) -> tuple[str, ...]:
-        own = {
-            name: value for name, value in member.launch.env.items() if deployment.front.launch.env.get(name) != value
-        }
-        if gpu_ids and member.gpu_ids != gpu_ids:
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(str(sorted(gpu_ids).index(gpu)) for gpu in member.gpu_ids)
-        return ("env", *(f"{name}={value}" for name, value in own.items())) if own else ()
-
-    return [(*prefix(member), *command) for member in deployment.members for command in member.launch.commands]
 
 
 def _one_command(commands: Sequence[Sequence[str]]) -> tuple[str, ...]:

@@ -55,9 +55,9 @@ class DockerLauncher(ManagedLauncher):
             return Availability(reason=error.reason, remedy=error.remedy)
         return Availability(version=None if "image" in engine.settings else adapter.version or None)
 
-    def preview(self, *, installed: bool = True) -> str:
+    def preview(self, *, installed: bool = True, port: int = 8000) -> str:
         image = image_of(self.engine, self.adapter) or "IMAGE"
-        return docker_command(plan_container(self.engine, self.adapter, image, 8000))
+        return docker_command(plan_container(self.engine, self.adapter, image, port))
 
     def fetch(self, say: Callable[[str], None]) -> None:
         with connect() as client:
@@ -103,7 +103,7 @@ def _start(client: Any, plan: Plan, name: str) -> Any:
 
     def attempt(memlock: int) -> Any:
         container = client.containers.create(plan.image, name=name, **_options(client, plan, memlock))
-        container.put_archive("/tmp", _scratch_archive({**plan.deployment.files, **loopback.files()}))
+        container.put_archive("/tmp", _scratch_archive({**plan.member.launch.files, **loopback.files()}))
         container.start()
         return container
 
@@ -132,7 +132,8 @@ def _options(client: Any, plan: Plan, memlock: int) -> dict[str, Any]:
     open_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 20)
     limits = {"memlock": memlock, "stack": 64 << 20, "nofile": open_files}
     gpus = [DeviceRequest(device_ids=[str(index) for index in plan.gpu_ids], capabilities=[["gpu"]])]
-    network = {"ports": {port: (LOOPBACK, port) for port in plan.ports}} if plan.published else {"network_mode": "host"}
+    port = plan.member.port
+    network = {"ports": {port: (LOOPBACK, port)}} if plan.published else {"network_mode": "host"}
     return network | {
         "entrypoint": with_entrypoint(plan.command, entrypoint),
         "environment": env,

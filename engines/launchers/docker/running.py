@@ -22,7 +22,7 @@ STOP_TIMEOUT_S = 10
 
 class RunningContainer(ManagedServer):
     def __init__(self, launcher: ManagedLauncher, container: Any, plan: Plan, version: str | None, log: Path) -> None:
-        super().__init__(launcher, plan.deployment, docker_command(plan), version)
+        super().__init__(launcher, plan.member, docker_command(plan), version)
         self.details |= _details(container, plan)
         self._container, self._plan, self._log = container, plan, log
         self._exit: Exit | None = None
@@ -49,7 +49,7 @@ class RunningContainer(ManagedServer):
         """Docker holds a published port for us. But a server on the container's own loopback would never answer."""
         with suppress(OSError):
             sockets = Path(f"/proc/{self._init_pid()}/net/tcp").read_text()
-            if self._plan.published and f" 0100007F:{self._plan.ports[0]:04X} 00000000:0000 0A " in sockets:
+            if self._plan.published and f" 0100007F:{self._port:04X} 00000000:0000 0A " in sockets:
                 raise EngineError(
                     "The server listens on its container's own loopback, which nothing outside can reach. "
                     "Have it listen on 0.0.0.0: Docker publishes the port on this machine's loopback only."

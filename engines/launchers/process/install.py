@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from engines import catalog
+from engines.deployment.routers import ROUTERS
 from engines.launchers.process.locate import UNFINISHED, engines_home, environment_name
 from engines.redact import redact
 from engines.spec import Adapter, EngineError
@@ -36,7 +37,7 @@ def install(name: str, say: Callable[[str], None]) -> Path:
 
 
 def _installable(name: str) -> Adapter:
-    adapters = catalog.adapters()
+    adapters = catalog.adapters() | {name: router.adapter for name, router in ROUTERS.items()}
     adapter = adapters.get(name)
     if adapter is None:
         names = ", ".join(key for key, value in adapters.items() if value.requirements)

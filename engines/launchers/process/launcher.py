@@ -6,15 +6,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
 
 from engines import settings
-from engines.deployment import LOOPBACK, Deployment, Member, deploy, local_site, shell_command
+from engines.deployment import LOOPBACK, Member, local_site, member_at, shell_command
 from engines.launchers import loopback
 from engines.launchers.managed import ManagedLauncher
 from engines.launchers.process.locate import bin_folder, locate
@@ -36,7 +35,7 @@ class ProcessLauncher(ManagedLauncher):
 
     @property
     def takes_all_gpus(self) -> bool:
-        return not self.known_engine and not self.engine.settings.keys() & {"tensor_parallel", "data_parallel"}
+        return not self.known_engine and self.engine.settings.keys().isdisjoint((*settings.GPU_FACTORS, "replicas"))
 
     def check(self) -> None:
         super().check()
@@ -55,14 +54,14 @@ class ProcessLauncher(ManagedLauncher):
         asked = self.engine.settings
         passed = {key: settings.convert(key, asked[key], kind) for key, kind in settings.PASSED.items() if key in asked}
         if not self.known_engine:
-            return _find_program(self.planned().front, passed.get("venv"))
+            return _find_program(self.planned()[0], passed.get("venv"))
         found = locate(structs.replace(self.engine, settings=asked | passed), self.adapter)
         return Availability(version=found.version or None) if isinstance(found, Installation) else found
 
-    def preview(self, *, installed: bool = True) -> str:
+    def preview(self, *, installed: bool = True, port: int = 8000) -> str:
         found = locate(self.engine, self.adapter) if installed else None
-        site = local_site(self.engine, self.adapter, found if isinstance(found, Installation) else None)
-        return shell_command(deploy(self.engine, self.adapter, site))
+        site = local_site(self.engine, self.adapter, found if isinstance(found, Installation) else None, port)
+        return shell_command(member_at(site, self.engine, self.adapter))
 
     @contextmanager
     def start(self, log: Path, *, port: int | None = None) -> Iterator[RunningProcess]:
@@ -76,8 +75,8 @@ class ProcessLauncher(ManagedLauncher):
             try:
                 folder = tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True)
                 scratch = stack.enter_context(folder)
-                deployment = deploy(engine, adapter, local_site(engine, adapter, found, port, scratch))
-                for name, text in {**deployment.files, **(loopback.files() if confined else {})}.items():
+                member = member_at(local_site(engine, adapter, found, port, scratch), engine, adapter)
+                for name, text in {**member.launch.files, **(loopback.files() if confined else {})}.items():
                     Path(scratch, name).write_text(text)
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log.touch()
@@ -86,13 +85,13 @@ class ProcessLauncher(ManagedLauncher):
             command = (sys.executable, "-P", str(GUARD))
             guard = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
             stack.enter_context(guard)
-            running = RunningProcess(self, deployment, found.version, guard, log)
+            running = RunningProcess(self, member, found.version, guard, log)
             stack.callback(running.stop)
-            environments = [_environment(engine, adapter, found, member) for member in deployment.members]
+            commands, env = member.launch.commands, _environment(engine, adapter, found) | dict(member.launch.env)
             if confined:
-                environments = [loopback.environment(env, scratch) for env in environments]
-                deployment = _past_wrapper(deployment, found.python, scratch)
-            if cause := _start_processes(guard, deployment, environments, log, scratch):
+                env = loopback.environment(env, scratch)
+                commands = tuple(loopback.past_wrapper(each, found.python, scratch) for each in commands)
+            if cause := _start_processes(guard, commands, env, log, scratch):
                 raise EngineError(f"Cannot start {engine.label}: {redact(cause)}. Check the program's name and path.")
             yield running
 
@@ -109,22 +108,13 @@ def _find_program(member: Member, venv: str | None) -> Availability:
     )
 
 
-def _past_wrapper(deployment: Deployment, python: str, scratch: str) -> Deployment:
-    def rewritten(member: Member) -> Member:
-        commands = tuple(loopback.past_wrapper(command, python, scratch) for command in member.launch.commands)
-        return replace(member, launch=replace(member.launch, commands=commands))
-
-    return replace(deployment, members=tuple(map(rewritten, deployment.members)))
-
-
 def _start_processes(
-    guard: subprocess.Popen[bytes], deployment: Deployment, environments: list[dict[str, str]], log: Path, scratch: str
+    guard: subprocess.Popen[bytes], commands: Sequence[Sequence[str]], env: dict[str, str], log: Path, scratch: str
 ) -> str | None:
     """Hands the guard its instructions. Returns why the processes did not start, if they did not."""
-    members = list(zip(deployment.members, environments, strict=True))
-    hidden = list({secret for env in environments for secret in secrets(env)})
+    hidden = secrets(env)
     instructions = {
-        "processes": [(command, env) for member, env in members for command in member.launch.commands],
+        "processes": [(command, env) for command in commands],
         "log": str(log),
         "scratch": scratch,
         "secrets": hidden,
@@ -139,7 +129,7 @@ def _start_processes(
     return error
 
 
-def _environment(engine: Engine, adapter: Adapter, found: Installation, member: Member) -> dict[str, str]:
+def _environment(engine: Engine, adapter: Adapter, found: Installation) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in engine.foreign_key_envs}
     env["PYTHONUNBUFFERED"] = "1"
     if not adapter.generic:
@@ -154,13 +144,13 @@ def _environment(engine: Engine, adapter: Adapter, found: Installation, member: 
             env[name] = ",".join(filter(None, (LOOPBACK, os.environ.get(name) or os.environ.get(name.swapcase()))))
     if engine.device == "cpu" and not adapter.generic:
         env["CUDA_VISIBLE_DEVICES"] = ""
-    elif member.gpu_ids:  # in this order CUDA's indices are NVML's
-        env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, member.gpu_ids))}
+    elif engine.gpu_ids:  # in this order CUDA's indices are NVML's
+        env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, engine.gpu_ids))}
     if adapter.key_env:  # a key that the harness does not send must not be required
         env.pop(adapter.key_env, None)
         if key := os.environ.get(engine.api_key_env or "", "").strip():
             env[adapter.key_env] = key
-    return env | dict(member.launch.env)
+    return env
 
 
 def _prepend(env: dict[str, str], name: str, folder: str) -> None:

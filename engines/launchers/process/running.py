@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from engines.deployment import LOOPBACK, Deployment, shell_command
+from engines.deployment import LOOPBACK, Member, shell_command
 from engines.launchers import loopback
 from engines.launchers.managed import ManagedLauncher, ManagedServer
 from engines.launchers.spec import Exit
@@ -25,10 +25,10 @@ _PORT_FORWARDERS = ("docker", "rootless", "conmon", "pasta", "slirp4netns")
 
 class RunningProcess(ManagedServer):
     def __init__(
-        self, launcher: ManagedLauncher, deployment: Deployment, version: str, guard: subprocess.Popen[bytes], log: Path
+        self, launcher: ManagedLauncher, member: Member, version: str, guard: subprocess.Popen[bytes], log: Path
     ) -> None:
-        super().__init__(launcher, deployment, shell_command(deployment), version or None)
-        self._guard, self._port, self._log = guard, deployment.front.port, log
+        super().__init__(launcher, member, shell_command(member), version or None)
+        self._guard, self._log = guard, log
         self._oom_kills = _oom_kills()
         self._has_port, self._on_loopback = False, loopback.applies_to(launcher.adapter)
         self._seen: set[psutil.Process] = set()

@@ -24,7 +24,15 @@ StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Biases = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)]
 
-NEUTRAL = {"best_of": 1, "suffix": "", "store": False, "service_tier": "auto"}
+NEUTRAL = {
+    "best_of": 1,
+    "suffix": "",
+    "store": False,
+    "service_tier": "auto",
+    # vLLM's and SGLang's routers add these to every request.
+    **dict.fromkeys(("no_stop_trim", "return_hidden_states", "continue_final_message"), False),
+    **dict.fromkeys(("separate_reasoning", "stream_reasoning", "include_reasoning"), True),
+}
 """Features that the engine lacks, and the value with which clients say that they do not want them."""
 
 

@@ -70,6 +70,7 @@ class Link(asyncio.Protocol):
         self.started: asyncio.Future[Ready | Refused] = asyncio.get_running_loop().create_future()
         self.stopped = asyncio.Event()
         self.stats = Stats()
+        self.finished = self.generated = 0  # sequences and tokens, since the start
         self._unframer = Unframer(Report)
         self._open: dict[int, tuple[Exchange, Choice]] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
@@ -141,9 +142,11 @@ class Link(asyncio.Protocol):
                 continue
             exchange, choice = entry
             choice.add(token)
+            self.generated += 1
             if exchange.write:
                 events.setdefault(exchange, []).append(exchange.reply.token_event(choice))
             if choice.finish_reason:
+                self.finished += 1
                 del self._open[token.request]
                 if not token.finish_reason:  # a stop string, which the loop knows nothing of
                     self._send(Abort(token.request))

@@ -127,6 +127,8 @@ class Api(Collector):
         yield CounterMetricFamily("llmeng:num_preemptions", "Sequences put back for lack of blocks.", stats.preemptions)
         yield CounterMetricFamily("llmeng:prefix_cache_hits", "Prompt tokens found in the cache.", stats.prefix_hits)
         yield CounterMetricFamily("llmeng:prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries)
+        yield CounterMetricFamily("llmeng:request_success", "Sequences that have finished.", self._link.finished)
+        yield CounterMetricFamily("llmeng:generation_tokens", "Tokens generated.", self._link.generated)
         if self._settings.draft_tokens:
             yield CounterMetricFamily("llmeng:draft_tokens", "Tokens guessed.", stats.draft_tokens)
             yield CounterMetricFamily("llmeng:accepted_tokens", "Guesses that were right.", stats.accepted_tokens)

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from engines import catalog
+from engines.deployment.layout import copies_of_weights, has_router
 from engines.launchers import launcher_for
 from engines.launchers.managed import START_TIMEOUT_S
 from engines.settings import draft_model
@@ -51,7 +52,7 @@ def check_engine(engine: Engine, placement: Placement) -> None:
 
 def check_fit(engine: Engine, model: ModelFacts, placement: Placement) -> None:
     needed = weight_bytes(model, engine.settings)
-    gpus = max(1, launcher_for(engine).gpus_needed() // engine.settings.get("data_parallel", 1))
+    gpus = max(1, launcher_for(engine).gpus_needed() // copies_of_weights(engine))
     gib = gpus * GPU_TYPES[placement.gpu_type]
     if needed and needed > gib * 2**30:
         raise EngineError(
@@ -99,7 +100,7 @@ def _cell_seconds(job: Job, data: Definition, step: Step) -> list[float]:
 
 def in_container(engine: Engine) -> Engine:
     """There the engine is a local process, found in its image: an environment on this machine means nothing."""
-    settings = {key: value for key, value in engine.settings.items() if key != "venv"}
+    settings = {key: value for key, value in engine.settings.items() if key not in ("venv", "router_venv")}
     return structs.replace(engine, on="local", settings=settings)
 
 
@@ -112,7 +113,8 @@ def recipe_for(engine: Engine, other_files: Iterable[str] = ()) -> Recipe:
         raise EngineError(f"{engine.label} has no published image. Name one with --set {engine.name}.image=NAME.")
     models = [] if adapter.generic else [engine.model, draft_model(engine) or ""]
     names = [*other_files, *models, engine.settings.get("gguf", "")]
-    return Recipe(base, extras=("llmeng",) if engine.name == "llmeng" else (), files=_mirrored(names))
+    extras = {"llmeng": engine.name == "llmeng", "routers": has_router(engine)}
+    return Recipe(base, extras=tuple(name for name, needed in extras.items() if needed), files=_mirrored(names))
 
 
 def files_of(job: Job) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from engines.deployment.layout import has_router
 from engines.launchers import launcher_for
 from engines.spec import Engine, EngineError
 from harness.backends.modal.client import LONGEST_S, lines, running, sandbox
@@ -62,6 +63,8 @@ def serve(engine: Engine, placement: Placement, port: int, say: Callable[[str], 
 def _check_cluster(engine: Engine, placement: Placement) -> None:
     if engine.name not in CLUSTER_FLAGS:
         raise EngineError(f"Only these can be served on several nodes: {', '.join(CLUSTER_FLAGS)}. Set NNODES=1.")
+    if has_router(engine):
+        raise EngineError("The servers behind a router must be on one node. Set NNODES=1.")
     if placement.n_gpu != GPUS_IN_A_NODE:
         raise EngineError(f"On Modal each node of a cluster takes all of its GPUs. Set N_GPU={GPUS_IN_A_NODE}.")
     gpus = placement.n_gpu * placement.nnodes

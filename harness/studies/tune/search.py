@@ -32,6 +32,11 @@ DEEPEST_LOSS = 0.35  # how much further behind a setting is matters little, and 
 class Grid(NamedTuple):
     ranks: tuple[tuple[float | None, ...], ...]  # each value's place in its axis's order; None if it has none
     advice: Point | None = None
+    layout_axes: tuple[int, ...] = ()
+    misfits: frozenset[Point] = frozenset()  # the combinations of those axes' values that cannot run
+
+    def allows(self, point: Point) -> bool:
+        return tuple(point[axis] for axis in self.layout_axes) not in self.misfits
 
     @property
     def defaults(self) -> Point:
@@ -39,7 +44,8 @@ class Grid(NamedTuple):
 
     @property
     def size(self) -> int:
-        return math.prod(map(len, self.ranks))
+        others = math.prod(len(ranks) for axis, ranks in enumerate(self.ranks) if axis not in self.layout_axes)
+        return math.prod(map(len, self.ranks)) - others * len(self.misfits)
 
 
 class Result(NamedTuple):
@@ -64,7 +70,7 @@ def next_point(grid: Grid, results: Sequence[Result], seed: int) -> Point | None
         if point is not None and point not in tried:
             return point
     random = np.random.default_rng([seed, len(results)])
-    if not (untried := [point for point in _candidates(grid, results, random) if point not in tried]):
+    if not (untried := [p for p in _candidates(grid, results, random) if p not in tried and grid.allows(p)]):
         return None
     promise = _chance_to_count(grid, results, untried)
     if winners := [each.point for each in results if each.may_win]:

@@ -84,6 +84,7 @@ def set_up(asked: Suite, command: str, *, seed: int | None = None, dry_run: bool
     if objective == "joules_per_output_token" and not all(space.engine.gpu_ids for space in spaces):
         raise InputError(f"{objective} is measured only on a GPU. Choose another --objective.")
 
+    plan.run.skipped += [each for space in spaces for each in space.misfits.values()]
     secrets = [value for space in spaces for value in space.secrets()]
     redact.remember(secrets)
     plan.run.command = _masked(plan.run.command, secrets)

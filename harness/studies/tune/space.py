@@ -5,8 +5,8 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, product
 from typing import Any
 
 from msgspec import structs
@@ -16,22 +16,26 @@ from engines.adapters import axes as built_in
 from engines.launchers import launcher_for
 from engines.launchers.managed import ManagedLauncher
 from engines.redact_allowlist import is_credential
-from engines.settings import COMMON, PASSED
+from engines.settings import COMMON, GPU_FACTORS, LAYOUT, LAYOUT_AXES, PASSED
 from engines.spec import Axis, Conditions, Engine, EngineError
 from harness.errors import InputError
 from harness.host.machine import this_machine
 from harness.job.spec import Job
 from harness.loadgen.limits import usable_cores
+from harness.plan.grid import spelled
+from harness.plan.layouts import check_router, misfit
 from harness.plan.planner import Plan
 from harness.studies.tune.search import Grid, Point
 from harness.suite.spec import Entry, Suite
 from harness.suite.validate import nearest
 from reports.analysis.objective import direction
 from reports.metrics.slo import parse_slo
+from reports.store.records import Skipped
 from reports.store.study_folder import Attempt
 
 MOST_AXES = 16
 MOST_VALUES = 64
+MOST_LAYOUTS = 1024
 _PLAIN = re.compile(r"[A-Za-z_-]{0,24}\d{0,2}|-?\d{1,9}(\.\d{1,6})?")
 
 
@@ -40,6 +44,7 @@ class Space:
     engine: Engine  # at its defaults; a command still has its placeholders
     axes: tuple[Axis, ...]
     left_out: tuple[str, ...] = ()  # why some of the user's values are not among them
+    misfits: dict[Point, Skipped] = field(default_factory=dict)  # by their place on the layout's axes
 
     def choices(self, axis: Axis) -> tuple[Any, ...]:
         """The default comes first. For a placeholder that is its first value, and else None, which sets nothing."""
@@ -50,7 +55,14 @@ class Space:
         advice = tuple(
             self.choices(axis).index(axis.advised) if axis.advised in axis.values else 0 for axis in self.axes
         )
-        return Grid(tuple(_ranks(self.choices(axis), axis.default) for axis in self.axes), advice)
+        ranks = tuple(_ranks(self.choices(axis), axis.default) for axis in self.axes)
+        return Grid(ranks, advice, self.layout_axes, frozenset(self.misfits))
+
+    @property
+    def layout_axes(self) -> tuple[int, ...]:
+        return tuple(
+            n for n, axis in enumerate(self.axes) if axis.key in LAYOUT_AXES and not _fills(self.engine, axis.key)
+        )
 
     def values(self, point: Point) -> dict[str, Any]:
         chosen = {axis.key: self.choices(axis)[index] for axis, index in zip(self.axes, point, strict=True)}
@@ -139,8 +151,10 @@ def spaces_of(plan: Plan, objective: str) -> list[Space]:
         for index in _takers(name, [job.engine for job in jobs]):
             asked[index][name.rpartition(".")[2]] = values if isinstance(values, list) else [values]
     spaces = [_space(job, own, _conditions(job, plan, objective)) for job, own in zip(jobs, asked, strict=True)]
+    spaces = [replace(space, misfits=_misfits(space, job, plan)) for space, job in zip(spaces, jobs, strict=True)]
     if not any(space.grid.size > 1 for space in spaces):
         reasons = "".join(f" {reason}" for space in spaces for reason in space.left_out)
+        reasons += "".join(f" {e.engine}: {e.reason}." for space in spaces for e in [*space.misfits.values()][:3])
         raise InputError(
             f"There is nothing to tune.{reasons} Give an axis, as in --space max_running=64,128. "
             "For a --command, put {KEY} in it and give --space KEY=A,B,C."
@@ -169,7 +183,9 @@ def _takers(name: str, engines: list[Engine]) -> list[int]:
 
 
 def _keys(engine: Engine) -> set[str]:
-    return {"args", "env"} if engine.command else {*COMMON, *PASSED, *catalog.adapter_for(engine).settings}
+    if engine.command:
+        return {"args", "env", *LAYOUT, *GPU_FACTORS}
+    return {*COMMON, *PASSED, *catalog.adapter_for(engine).settings}
 
 
 def _fills(engine: Engine, key: str) -> bool:
@@ -212,6 +228,22 @@ def _space(job: Job, asked: dict[str, list[Any]], conditions: Conditions) -> Spa
     return Space(engine, tuple(kept), tuple(left_out))
 
 
+def _misfits(space: Space, job: Job, plan: Plan) -> dict[Point, Skipped]:
+    """The layouts that cannot run, which are found now so that they cost none of the budget."""
+    axes, engine, found = [space.axes[index] for index in space.layout_axes], space.engine, {}
+    if (count := math.prod(len(space.choices(axis)) for axis in axes)) > MOST_LAYOUTS:
+        raise InputError(f"--space makes {count:,} layouts, and the limit is {MOST_LAYOUTS:,}. List fewer values.")
+    for place in filter(any, product(*(range(len(space.choices(axis))) for axis in axes))):
+        values = {axis.key: space.choices(axis)[index] for axis, index in zip(axes, place, strict=True) if index}
+        label = " ".join([engine.label, *(f"{key}={spelled(value)}" for key, value in values.items())])
+        laid_out = structs.replace(_with_values(engine, values), label=label)
+        if reason := misfit(laid_out, job.steps, plan.models[engine.model], plan.backend):
+            found[place] = reason
+        else:
+            check_router(laid_out, plan.backend)
+    return found
+
+
 def _usable(engine: Engine, axis: Axis) -> tuple[Axis, list[str]]:
     """Without the values that would waste a start: those that its adapter refuses, and those that change nothing."""
     unchanged, values, refusals, default = _launch(engine), [], [], axis.default
@@ -231,8 +263,9 @@ def _launch(engine: Engine) -> object:
     launcher = launcher_for(engine)
     assert isinstance(launcher, ManagedLauncher)
     launcher.check()
-    launches = (member.launch for member in launcher.planned().members)
+    launches = (member.launch for member in launcher.planned())
     return [
+        launcher.gpus_needed(),
         engine.settings.get("venv"),
         engine.settings.get("image"),
         *((e.commands, e.env, e.files) for e in launches),

@@ -72,7 +72,7 @@ def search(study: Study, setup: Setup) -> list[Attempt]:
             best = best_point(grid, results)
             leader = next((each.cells for each in own if each.attempt.point == best), [])
             suite = setup.suite([space.entry(point, label, setup.asked)], seed=seed, repeats=1, parallel=None, tag=None)
-            folder = study.take(attempt, suite, functools.partial(competing, paces(leader, setup)))
+            folder = study.take(attempt, suite, functools.partial(competing, leader, setup))
 
             starts.append(read_start(folder, objective, judge))
             seconds.append(time.monotonic() - began)
@@ -131,8 +131,11 @@ def paces(leader: Sequence[CellResult], setup: Setup) -> dict[str, Pace]:
     return found
 
 
-def competing(to_beat: dict[str, Pace], job: Job) -> Job:
-    return structs.replace(job, to_beat=to_beat)
+def competing(leader: Sequence[CellResult], setup: Setup, job: Job) -> Job:
+    """A smaller layout may be far slower than the leader, and still win for each GPU."""
+    to_beat = paces(leader, setup)
+    same_size = all(cell.gpus == job.gpus for cell in leader)
+    return structs.replace(job, to_beat=to_beat if same_size else dict.fromkeys(to_beat, Pace()))
 
 
 def lacks_an_engine(results: Results) -> bool:

@@ -9,7 +9,7 @@ from msgspec import structs
 from pytest import approx
 
 from engines import catalog
-from engines.deployment import deploy, local_site
+from engines.deployment import local_site, member_at
 from engines.spec import Engine
 from reports.analysis.ranking.leads import leaders
 from reports.bottlenecks.remedies import SETTINGS
@@ -245,7 +245,7 @@ def test_an_engine_honours_each_setting_that_a_remedy_may_name(name, key):
     settings = {key: VALUES.get(key, 4)}
     engine = Engine(name=name, label=name, model="a/b-gguf", device="cuda", gpu_ids=(0, 1), settings=settings)
     adapter = catalog.adapter_for(engine)
-    effective = deploy(engine, adapter, local_site(engine, adapter)).front.launch.effective
+    effective = member_at(local_site(engine, adapter), engine, adapter).launch.effective
     assert effective.get(key, False) == settings[key]
 
 

@@ -1,0 +1,48 @@
+"""Where a run tries several layouts of an engine, leaves out those that cannot work, each with its reason."""
+
+from collections.abc import Mapping, Sequence
+
+from engines.deployment.layout import has_router
+from engines.spec import Engine, EngineError, Refusal
+from harness.backends.spec import Backend
+from harness.errors import InputError
+from harness.plan.candidates import Candidate, UnavailableError, is_other_layout, with_gpus
+from harness.plan.demand import with_demand
+from harness.plan.models import ModelInfo
+from harness.suite.loads import Step
+from reports.store.records import Skipped
+
+
+def fitting(
+    candidates: list[Candidate], steps: Sequence[Step], models: Mapping[str, ModelInfo], backend: Backend
+) -> tuple[list[Candidate], list[Skipped]]:
+    """Those that can serve their model. If none of an engine's layouts can, all stay, for the plan to refuse."""
+    rivals = [each for each in candidates if any(is_other_layout(each.engine, other.engine) for other in candidates)]
+    misfits = {id(each): misfit(each.engine, steps, models[each.engine.model], backend) for each in rivals}
+    sound = [each.engine for each in rivals if not misfits[id(each)]]
+    left_out = {
+        id(each): reason
+        for each in rivals
+        if (reason := misfits[id(each)]) and any(is_other_layout(each.engine, other) for other in sound)
+    }
+    return [each for each in candidates if id(each) not in left_out], list(left_out.values())
+
+
+def misfit(engine: Engine, steps: Sequence[Step], model: ModelInfo, backend: Backend) -> Skipped | None:
+    """Why it cannot run with this model on these GPUs."""
+    try:
+        engine, _ = with_gpus(engine, backend, backend.gpus, ask=False)
+        backend.check_fit(with_demand(engine, steps, model, backend.suite), model.facts)
+    except UnavailableError as error:
+        return error.skipped
+    except Refusal as error:
+        return Skipped(engine.label, f"it {error.reason}", error.remedy)
+    except (InputError, EngineError) as error:
+        return Skipped(engine.label, str(error), "")
+    return None
+
+
+def check_router(engine: Engine, backend: Backend) -> None:
+    """Which router it needs can depend on its data, which was not known when it was admitted."""
+    if has_router(engine) and (found := backend.availability(engine, backend.dry_run)).reason:
+        raise UnavailableError(engine.label, found.reason, found.remedy)

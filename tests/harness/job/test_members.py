@@ -1,0 +1,91 @@
+"""The real routers, in front of simulated members."""
+
+import psutil
+import pytest
+
+from engines.launchers import launcher_for
+from engines.server import flush_cache, read_metrics, wait_healthy
+from engines.spec import Engine, EngineError
+from harness.job.members import check_routable, prove_members
+from harness.job.probe import Route
+from harness.loadgen.spec import Target
+from workloads.request import PromptForm
+
+ROUTERS = ("vllm-router", "sglang-router")
+ADDED = {"echo": False, "no_stop_trim": False, "skip_special_tokens": True, "return_hidden_states": False}
+
+
+def test_a_router_changes_no_work_and_cache_aware_finds_the_prefixes(harness):
+    def entry(label, **settings):
+        command = harness.sim_command(f"--prefix-cache --ttft-ms 1 --itl-ms 1 --log {label}.jsonl")
+        return {"label": label, "command": command, "settings": settings}
+
+    engines = [
+        entry("turns", replicas=2),
+        entry("aware", replicas=2, router="cache_aware", router_program="sglang-router"),
+    ]
+    load = "--data in_out_144_4:prefix=128:groups=3 --rate-type synchronous --requests 12 --warmup 0"
+    harness.run(load, harness.suite(engines=engines, models="simulated"))
+    turns, aware = (next(c for c in harness.cells if c["label"] == label) for label in ("turns", "aware"))
+    assert turns["valid"] and aware["valid"]
+    assert [cell["repeats"][0]["server"]["form"] for cell in (turns, aware)] == ["ids", "text"]
+    assert (turns["tokens"]["input"], turns["tokens"]["output"]) == (12 * 144, 12 * 4)
+    assert (aware["tokens"]["input"], aware["tokens"]["output"]) == (12 * 144, 12 * 4)
+    assert turns["repeats"][0]["members"] == [
+        {"role": "replica", "requests": 6, "output_tokens": 24, "cached_tokens": 3 * 128}
+    ] * 2  # fmt: skip
+    assert sum(member["cached_tokens"] for member in aware["repeats"][0]["members"]) == 9 * 128
+    for label in ("turns", "aware"):
+        body = harness.bodies(f"{label}.jsonl")[-1]
+        sent = {"model", "prompt", "max_tokens", "stream", "stream_options", "temperature", "ignore_eos"}
+        assert {key: value for key, value in body.items() if key not in sent} == ADDED
+        assert (body["temperature"], body["ignore_eos"]) == (0, True)
+    assert "Each member" in (harness.folder / "results/results.html").read_text()
+
+
+def test_a_member_that_dies_invalidates_the_cell(harness):
+    load = "--data in_out_16_4 --rate-type synchronous --requests 60 --set replicas=2"
+    output = harness.run(load, "--command", harness.sim_command("--exit-after 20 --ttft-ms 1 --itl-ms 1"), status=1)
+    [problem] = [each for each in harness.cells[0]["problems"] if each["code"] == "engine_died"]
+    assert "Its replica" in problem["message"] and "status 3" in problem["message"]
+    assert "exits after 20 requests" in output
+
+
+def test_nothing_outlives_a_killed_run(harness):
+    load = "--data in_out_16_64 --rate-type synchronous --duration 60 --set replicas=2"
+    with harness.start(load, "--command", harness.sim_command()) as run:
+        descendants = lambda: psutil.Process(run.pid).children(recursive=True)  # noqa: E731
+        harness.wait_for(lambda: any("router" in each.name() for each in descendants()))
+        started = descendants()
+        run.kill()
+    harness.wait_for(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started))
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_a_router_tries_once_stays_on_loopback_and_passes_the_key_on(harness, router, monkeypatch):
+    import requests
+
+    monkeypatch.setenv("KEY", "k3y-of-the-test")
+    command = harness.sim_command(f"--api-key-env KEY --fault http-500 --log {harness.folder}/log.jsonl")
+    settings = {"replicas": 2, "router_program": router, "router": "cache_aware"}
+    headers = {"Authorization": "Bearer ${KEY}"}
+    engine = Engine(name="command", label="pair", model="", command=command, settings=settings, headers=headers)
+    with launcher_for(engine).start(harness.folder / "engine.log") as running:
+        wait_healthy(running, 60)
+        sockets = [each for pid in running.pids() for each in psutil.Process(pid).net_connections("tcp")]
+        listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+        assert listening == ["127.0.0.1"] * 4
+
+        body, key = {"model": "simulated", "prompt": "a b"}, {"Authorization": "Bearer k3y-of-the-test"}
+        statuses = [
+            requests.post(f"{running.url}/v1/completions", json=body, headers=key).status_code for _ in range(30)
+        ]
+        assert statuses == [500] * 30 and len(harness.bodies("log.jsonl")) == 30
+        assert flush_cache(running) and read_metrics(running)["running"] == 0
+
+        route = Route(Target(url=running.url, model="simulated", headers=headers), PromptForm("text", 0), True)
+        with pytest.raises(EngineError, match=r"pair \(replica 1\) generated nothing"):
+            prove_members(running, route, None, lambda: False)
+        if router == "vllm-router":
+            with pytest.raises(EngineError, match="router_program=sglang-router"):
+                check_routable(running, route)
