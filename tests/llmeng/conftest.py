@@ -17,6 +17,17 @@ with pytest.MonkeyPatch.context() as environment, contextlib.suppress(ImportErro
     import triton  # noqa: F401 (before transformers imports it)
 
 
+def pytest_collection_modifyitems(items):
+    """xdist gives a worker neighbouring tests. On a GPU, start with the longest, and spread the other slow ones out."""
+    if torch.cuda.is_available():
+        slow = [item for item in items if item.path.name.startswith("test_gpu")]
+        rest = [item for item in items if not item.path.name.startswith("test_gpu")]
+        slow.sort(key=lambda item: item.path.name != "test_gpu_ranks.py")
+        for index, item in enumerate(slow):
+            rest.insert(index * max(1, len(items) * 2 // 3 // len(slow)), item)
+        items[:] = rest
+
+
 @pytest.fixture(scope="session")
 def make_config():
     def make(**sizes):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from engines.llmeng.api.text import load_tokenizer
-from engines.llmeng.config import read_config
+from engines.llmeng.config import Experts, read_config
 from engines.llmeng.families import FAMILIES
 from engines.llmeng.kivi import layout
 from engines.llmeng.loading.runners import load_runners
@@ -188,6 +188,23 @@ def test_a_key_that_the_engine_ignores_changes_nothing_in_transformers(name, tmp
                 ignored.append(key := next(key for key in stated if stated[key] != changed.get(key, ...)))
                 assert torch.equal(logits(weights), expected), key
     assert "attention_dropout" in ignored
+
+
+def test_qwen3_5_moes_published_config_is_read(tmp_path):
+    rope = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    text = {
+        "attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1, "mamba_ssm_dtype": "float32",
+        "num_hidden_layers": 40, "hidden_size": 2048, "num_attention_heads": 16, "vocab_size": 248_320,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "rope_parameters": rope,
+        "linear_conv_kernel_dim": 4, "max_position_embeddings": 262_144,
+    } | {key: value for key, value in DELTA.items() if key.startswith("linear")}  # fmt: skip
+    (path := tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text}))
+    config = read_config(tmp_path)
+    assert (config.layers, config.delta.rotary_dim, config.experts) == (10, 64, Experts(256, 8, True, 512))
+    for key, value in {"attn_output_gate": False, "output_gate_type": "sigmoid", "norm_topk_prob": False}.items():
+        path.write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text | {key: value}}))
+        with pytest.raises(StartError, match=rf"{key}|gated attention"):
+            read_config(tmp_path)
 
 
 def test_every_family_is_compared_with_transformers():
