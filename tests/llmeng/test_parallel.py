@@ -24,6 +24,7 @@ from engines.llmeng.parallel.peers import Hello, fingerprint
 from engines.llmeng.parallel.shards import Shard
 from engines.llmeng.settings import Settings, StartError, parse_flags
 from engines.llmeng.support import check_features, check_limits
+from engines.redact import redact_reported
 from tests.llmeng.ranks import (
     CASES,
     DENSE,
@@ -188,3 +189,10 @@ def test_sums_through_peer_memory_between_two_processes(tmp_path, triton_ops, mo
     finally:
         for process in processes:
             process.kill()
+
+
+def test_the_choice_and_its_times_reach_the_results():
+    times = {"nccl": {"128": 1234.5}, "peer": {"128": 6.5}}
+    recorded = {"all_reduce": "peer", "peer_tokens": 2560, "all_reduce_us": times, "kept_states": 1024}
+    assert recorded.keys() <= set(Settings.__struct_fields__)
+    assert redact_reported(recorded) == recorded
