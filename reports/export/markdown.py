@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from reports.analysis.comparability import unranked_reasons
 from reports.analysis.ranking.leads import leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
@@ -14,6 +13,7 @@ from reports.text.conclusions import (
     describe_acceptance,
     describe_files,
     describe_leaders,
+    describe_unranked,
     describe_verdict,
     recurring_warnings,
 )
@@ -61,7 +61,7 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
     if any(cell.intervals for cell in results.cells):
         notes.append("Ranges are 95% intervals across repeats.")
     notes += describe_acceptance(results.cells)
-    notes += [f"Not ranked: {label}. {reason}" for label, reason in unranked_reasons(results.cells)]
+    notes += describe_unranked(results.cells)
     notes += score_tables.notes(results)
     notes += [f"Failed: {failure.label}: {failure.message}" for failure in results.failures]
     notes += [f"Skipped: {skipped.engine}: {skipped.reason}" for skipped in results.run.skipped]

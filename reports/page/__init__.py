@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from reports import findings
 from reports.analysis.capacity import is_broken, is_overloaded_probe
-from reports.analysis.comparability import shows_throughput, unranked_reasons
+from reports.analysis.comparability import shows_throughput
 from reports.analysis.ranking import leads
 from reports.grouping import group_by
 from reports.page import captions, standings, styles, tables, trends, workloads
@@ -48,7 +48,7 @@ def render(results: Results, records: Mapping[str, Path] = {}, history: Sequence
         limits=why.limits(cells),
         finding_kinds=findings.KINDS.values(),
         warnings=workloads.warnings(cells),
-        unranked_reasons=unranked_reasons(cells),
+        unranked_reasons=conclusions.unranked_by_reason(cells),
         overloads=[cell for cell in cells if is_overloaded_probe(cell)],
         invalid=[cell for cell in cells if is_broken(cell)],
         members=member_shares(cells),

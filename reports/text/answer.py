@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reports.analysis.comparability import is_rankable
-from reports.analysis.ranking.caveats import UNEQUAL_PRECISION, finding_notes, precision_notes
+from reports.analysis.ranking.caveats import UNEQUAL_PRECISION, finding_notes, with_precisions
 from reports.analysis.ranking.leads import Leaders
 from reports.analysis.ranking.standings import entrant, standings
 from reports.grouping import group_by, listed
@@ -19,6 +19,8 @@ from reports.text.formatting import MISSING, counted
 UNNAMED = ("url", "command", "unknown")
 """These names do not say which engine it is."""
 _HEADER = ("engine", "overall", "95% interval", "worst", "best", "wins")
+_NO_ROW = "The standings leave out engines that have no valid, comparable cell."
+_NOT_SHARED = "The standings leave out workloads on which not every engine is ranked."
 _UNSURE = {
     "one repeat": "One repeat gives no interval, so a gap may be noise. Raise --repeats.",
     "single start": "The repeats shared one server, so there is no interval across fresh ones, and a gap may be noise.",
@@ -40,7 +42,7 @@ class Part:
 
 class Caveat(NamedTuple):
     text: str
-    where: str  # the models or workloads that it applies to; empty if that is all of them
+    where: str  # the models, workloads or engines that it applies to; empty if that is all of them
     has_banner: bool = False
 
 
@@ -181,42 +183,48 @@ def _clause(standing: Standing) -> _Clause:
 
 def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]) -> list[Caveat]:
     """Those of the standings, and of each workload's leads. One that recurs is given once, with where it applies."""
-    rankable = list(filter(is_rankable, results.cells))
+    of_findings = finding_notes(list(filter(is_rankable, results.cells)))
     # Each standing has these for its own cells. Here they are said once, for all cells.
-    restated = (UNEQUAL_PRECISION, *(f"{kind.lead_note}:" for kind in finding_notes(rankable)))
-    several = len(parts) > 1
-    placed: list[tuple[str, str]] = []
+    restated = (f"{UNEQUAL_PRECISION}:", *(f"{kind.lead_note}:" for kind in of_findings))
+    places: dict[str, list[str]] = {}
     for part in parts:
         own = [each for each in leaders if (each.model, each.hardware) == (part.model, part.hardware)]
-        leads = [lead for each in own for lead in (each.throughput, each.latency) if lead]
-        verdicts = [each.verdict for each in (*part.standings, *part.further)] + [lead.ratio.verdict for lead in leads]
-        texts = [
-            text for each in (*part.standings, *part.further) for text in each.caveats if not text.startswith(restated)
-        ]
-        texts += [_UNSURE[verdict] for verdict in verdicts if verdict in _UNSURE]
-        texts += precision_notes([cell for lead in leads for cell in lead.ranked])
-        placed += [(text, part.model if several else "") for text in (*texts, *_left_out(part, results, own))]
-        placed += [(note, f"{part.model} {each.data}" if several else each.data) for each in own for note in each.notes]
-    everywhere = {part.model for part in parts} if several else {cell.data for cell in rankable}
-    caveats = []
-    for text, pairs in group_by(placed, lambda pair: pair[0]).items():
-        places = dict.fromkeys(place for _, place in pairs)
-        caveats.append(Caveat(text, "" if places.keys() >= everywhere else listed([*places])))
-    return [*(Caveat(note, "", bool(kind.banner)) for kind, note in finding_notes(rankable).items()), *caveats]
+        everywhere = {each.data for each in own}
+        named = [*_remarks(part, own), *_left_out(part, results, own)]
+        for text, pairs in group_by(named, lambda pair: pair[0]).items():
+            names = [*dict.fromkeys(name for _, name in pairs if name)]
+            where = "" if set(names) == everywhere else listed(names)
+            if not text.startswith(restated):
+                places.setdefault(text, []).append(": ".join(filter(None, (part.model if parts[1:] else "", where))))
+    return [
+        *(Caveat(note, "", bool(kind.banner)) for kind, note in of_findings.items()),
+        *(Caveat(text, "; ".join(dict.fromkeys(where))) for text, where in places.items()),
+    ]
 
 
-def _left_out(part: Part, results: Results, leaders: Sequence[Leaders]) -> Iterator[str]:
+def _remarks(part: Part, leaders: Sequence[Leaders]) -> Iterator[tuple[str, str]]:
+    """Each with the workload or the engine that it is about, if there is one."""
+    leads = [(each.data, lead) for each in leaders for lead in (each.throughput, each.latency) if lead]
+    for standing in (*part.standings, *part.further):
+        yield from ((text, "") for text in standing.caveats)
+        if standing.verdict in _UNSURE:
+            yield _UNSURE[standing.verdict], ""
+    yield from ((_UNSURE[lead.ratio.verdict], data) for data, lead in leads if lead.ratio.verdict in _UNSURE)
+    yield from (
+        (f"{UNEQUAL_PRECISION}.", name) for name in with_precisions([c for _, each in leads for c in each.ranked])
+    )
+    yield from ((note, each.data) for each in leaders for note in each.notes)
+
+
+def _left_out(part: Part, results: Results, leaders: Sequence[Leaders]) -> Iterator[tuple[str, str]]:
     """The engines that have no row, and the workloads that were ranked for only some of the rows."""
     cells = (c for c in results.cells if (c.model, device_of(c.hardware)) == (part.model, part.hardware))
     ran = dict.fromkeys([*(c.label for c in cells), *(f.label for f in results.failures if f.model == part.model)])
-    absent, partial = [], []
-    for metric, same in group_by((*part.standings, *part.further), lambda standing: standing.metric).items():
+    by_metric = group_by((*part.standings, *part.further), lambda standing: standing.metric)
+    gaps = []
+    for metric, same in by_metric.items():
         rows, used = {r.label for each in same for r in each.rows}, {name for each in same for name in each.data}
-        if labels := [label for label in ran if label not in rows]:
-            absent.append((listed(labels), metric))
-        if names := [each.data for each in leaders if getattr(each, metric) and each.data not in used]:
-            partial.append((listed(names), metric))
-    for reason, pairs in (("no valid, comparable cell", absent), ("not every engine is ranked there", partial)):
-        for named, alike in group_by(pairs, lambda pair: pair[0]).items():
-            which = "" if alike[1:] else f" in {alike[0][1]}"
-            yield f"The standings{which} leave out {named}: {reason}."
+        gaps += [(_NO_ROW, label, metric) for label in ran if label not in rows]
+        gaps += [(_NOT_SHARED, e.data, metric) for e in leaders if getattr(e, metric) and e.data not in used]
+    for (text, name), alike in group_by(gaps, lambda gap: gap[:2]).items():
+        yield text, name if len(alike) == len(by_metric) else f"{name} in {alike[0][2]}"

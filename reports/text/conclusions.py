@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from reports.analysis.comparability import unranked_reasons
 from reports.analysis.ranking.leads import Lead, Leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
@@ -32,6 +33,16 @@ def describe_lead(lead: Lead) -> str:
     if ratio.verdict in ("one repeat", "too few requests"):
         text += f"; {ratio.verdict}"
     return ". ".join(filter(None, [f"{text} [{describe_load(lead.ranked[0])}]", ratio.doubt]))
+
+
+def unranked_by_reason(cells: Iterable[CellResult]) -> dict[str, list[str]]:
+    """Each reason that forbids ranking, with the labels that it applies to."""
+    same = group_by(unranked_reasons(cells), lambda pair: pair[1])
+    return {reason: [label for label, _ in pairs] for reason, pairs in same.items()}
+
+
+def describe_unranked(cells: Iterable[CellResult]) -> list[str]:
+    return [f"Not ranked: {', '.join(labels)}. {reason}" for reason, labels in unranked_by_reason(cells).items()]
 
 
 def describe_files(results: Results) -> list[str]:

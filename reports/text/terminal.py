@@ -9,7 +9,6 @@ from rich.text import Text
 
 from reports import findings
 from reports.analysis.capacity import is_overloaded_probe
-from reports.analysis.comparability import unranked_reasons
 from reports.analysis.ranking.leads import Leaders, leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
@@ -22,6 +21,7 @@ from reports.text.conclusions import (
     describe_acceptance,
     describe_files,
     describe_leaders,
+    describe_unranked,
     recurring_warnings,
 )
 from reports.text.formatting import number, printable
@@ -181,7 +181,7 @@ def _conclusions(results: Results, by_workload: Sequence[Leaders]) -> Iterator[T
         if lines := describe_leaders(each):
             yield plain(f"{each.model}, {each.data}", "bold")
             yield from (plain(f"  {line}") for line in lines)
-    yield from (plain(f"Not ranked: {label}. {reason}", "yellow") for label, reason in unranked_reasons(results.cells))
+    yield from (plain(line, "yellow") for line in describe_unranked(results.cells))
     yield from map(plain, describe_acceptance(results.cells))
     agreement = results.agreement if len(results.agreement) > 1 else []  # a lone engine has nobody to agree with
     for (model, score, note), rows in group_by(agreement, lambda a: (a.model, a.score, a.note)).items():

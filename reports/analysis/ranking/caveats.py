@@ -31,9 +31,13 @@ def unequal_precisions(cells: Sequence[CellResult]) -> dict[str, str]:
     return {label: " ".join(dict.fromkeys(own)) for label, own in found.items() if own}
 
 
-def precision_notes(cells: Sequence[CellResult]) -> list[str]:
+def with_precisions(cells: Sequence[CellResult]) -> list[str]:
     # A label already holds the settings that varied within one engine.
-    names = [label if own in label else f"{label} {own}" for label, own in unequal_precisions(cells).items()]
+    return [label if own in label else f"{label} {own}" for label, own in unequal_precisions(cells).items()]
+
+
+def precision_notes(cells: Sequence[CellResult]) -> list[str]:
+    names = with_precisions(cells)
     return [f"{UNEQUAL_PRECISION}: {listed(names)}."] if names else []
 
 

@@ -171,7 +171,7 @@ def _margin(row: Row, other: Row, path: str, per_gpu: bool) -> Margin:
     ahead, behind = (row, other) if overall >= 1 else (other, row)
     reasons = (doubt(*pair, path, max(overall, 1 / overall)) for pair in zip(ahead, behind, strict=True))
     doubts = list(filter(None, reasons))
-    requests = min(sum(cell.metrics.e2e_ms.n for cell in side) for side in (row, other))
+    requests = min(cell.metrics.e2e_ms.n for cell in (*row, *other))  # each workload has the same weight
     low, high = bounds or (None, None)
     verdict = "single start" if shared else certainty(low, high, requests, path)
     return Margin(ratios, overall, bounds, "too close to call" if doubts else verdict, doubts)

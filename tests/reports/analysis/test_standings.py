@@ -62,7 +62,7 @@ def test_a_workload_counts_only_if_every_row_is_ranked_on_it(make, engine):
     broken = make.paced("c", [1, 1], data="w1", problems=[Finding("client_bound", "Late.")], **PAIRS)
     results = make.results(engine("a", 1, 1) + engine("b", 2, 8) + engine("c", 1) + broken, **in_order(*"abc"))
     assert (results.standings[0].data, rows(results.standings[0])["b"].ratio) == (["w0"], approx(2))
-    assert terminal(results).count("The standings leave out w1") == 1
+    assert terminal(results).count("not every engine is ranked. [w1]") == 1
 
 
 @pytest.mark.parametrize(
