@@ -23,7 +23,7 @@ from reports.text.formatting import number
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_MODEL_BYTES, TOKEN_BYTES = 538_100_000, 46_080  # in float32
-BATCH = "--data in_out_16_48 --rate-type throughput --requests 12 --warmup 1"
+BATCH = "--data in_out_16_32 --rate-type throughput --requests 8 --warmup 1"
 
 
 class Case(NamedTuple):
@@ -40,7 +40,7 @@ def cpu_cases(engine: str) -> dict[str, Case]:
         "kv_cache_full": Case(f"{BATCH} --set max_context=128 --set {small_cache}"),
         "batch_cap": Case(f"{BATCH} --set max_running=2", "ttft_ms.p50"),
         "prefill": Case(f"{shared} --set prefix_cache=false", "ttft_ms.p50"),
-        "underloaded": Case("--data in_out_16_4 --rate-type constant --rate 0.5 --requests 8 --warmup 1"),
+        "underloaded": Case("--data in_out_16_4 --rate-type constant --rate 0.5 --requests 6 --warmup 1"),
     }
 
 
