@@ -262,6 +262,7 @@ def test_bad_requests(tiny, body, status, words):
         ("chat/completions", lambda: {"messages": [{"role": ""}] * 1_000_000}, "at most 200,000 strings"),
         ("chat/completions", lambda: {"messages": [{"role": ""}] * 10_001}, "length <= 10000"),
         ("completions", lambda: {"prompt": [[]] * 4_000_000}, "at most 200,000 strings"),
+        ("completions", lambda: {"prompt": [1] * 2_600_000}, "2,500,000 values"),
         ("completions", lambda: {"prompt": [1] * 20_000, "n": 128}, "at most 2,097,152 tokens"),
         ("completions", lambda: {"prompt": '\\"[{' * 250_000}, "maximum context length"),  # Text is not structure.
     ],

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from engines.llmeng.api.chat import Message
-from engines.llmeng.api.limits import MAX_BIASES, MAX_BODY_PARTS, MAX_MESSAGES, has_too_many_parts
+from engines.llmeng.api.limits import MAX_BIASES, MAX_BODY_PARTS, MAX_BODY_VALUES, MAX_MESSAGES, has_too_many_parts
 from engines.llmeng.api.tools import Offered, ResponseFormat, Tool, ToolChoice, calls_schema, functions_of
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Generate, Rules, Sampling
@@ -174,7 +174,10 @@ B = TypeVar("B", bound=Body)
 
 def parse_body(data: bytes, kind: type[B]) -> B:
     if has_too_many_parts(data):
-        raise ApiError(f"a body may hold at most {MAX_BODY_PARTS:,} strings, lists and objects; send several requests")
+        raise ApiError(
+            f"a body may hold at most {MAX_BODY_PARTS:,} strings, lists and objects, and {MAX_BODY_VALUES:,} values "
+            "in all; send several requests"
+        )
     try:
         given = msgspec.json.decode(data, type=dict[str, Any])
         fields = {name: value for name, value in given.items() if value is not None}

@@ -176,7 +176,7 @@ def reader_for(template: jinja2.Template | None, tokenizer: Tokenizer) -> type[C
         return None
     reply = texts[-1][len(os.path.commonprefix(texts)) :]  # noqa: RUF071 - these are no paths
     plain = tokenizer.decode(tokenizer.encode(reply, add_special_tokens=False).ids, skip_special_tokens=True)
-    for kind, text in ((TaggedCalls, reply), (BareCalls, plain)):
+    for kind, text in ((TaggedCalls, texts[-1]), (BareCalls, plain)):
         _, parts = kind([Function("probe")]).add(text, last=True)
         if parts and parts[0].name == "probe" and "".join(part.arguments for part in parts) == '{"key": 1}':
             return kind

@@ -1,7 +1,8 @@
 """The most that one request may ask for, so that none stalls the others. Each is checked before the work it bounds."""
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_BODY_PARTS = 200_000  # strings, lists and objects; numbers are cheap
+MAX_BODY_PARTS = 200_000  # strings, lists and objects
+MAX_BODY_VALUES = 2_500_000  # with numbers, which are cheaper
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
 MAX_SCHEMA_CHARACTERS = 2**17
@@ -19,4 +20,5 @@ def has_too_many_parts(body: bytes) -> bool:
     if strings > MAX_BODY_PARTS:
         return True
     structure = b"".join(unescaped.split(b'"')[::2])
-    return strings + structure.count(b"[") + structure.count(b"{") > MAX_BODY_PARTS
+    parts = strings + structure.count(b"[") + structure.count(b"{")
+    return parts > MAX_BODY_PARTS or structure.count(b",") >= MAX_BODY_VALUES
