@@ -1,9 +1,9 @@
 # Each engine at its best on the batch of the small shape: see docs/tuning.md. Run it with `harness tune`.
 engines:
-  - llmeng
   # The trimmed builds have only FlashAttention 3, so no start is spent on another. With full builds, drop both settings.
   - {engine: vllm, settings: {attention_backend: FLASH_ATTN}}
   - {engine: sglang, settings: {attention_backend: fa3}}
+  - llmeng
 models: Qwen/Qwen3-0.6B
 settings: {dummy_weights: true, dtype: bfloat16, max_context: 4096}
 data: in_out_1024_128
