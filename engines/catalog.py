@@ -73,6 +73,10 @@ def _with_common_rules(adapter: Adapter) -> Adapter:
 def _launch(adapter: Adapter, engine: Engine, site: Site) -> Launch:
     """What holds for every adapter: checked settings, none dropped in silence, `args`, `env` and no telemetry."""
     values = typed_settings(engine, adapter)
+    if not adapter.generic and engine.api not in (None, "completions", "chat", *adapter.apis):
+        raise Refusal(engine.label, f"does not serve the {engine.api} API", "Leave it out, or choose another --api.")
+    if engine.images and not (adapter.generic or adapter.takes_images):
+        raise Refusal(engine.label, "takes no images", "Name the other engines with --engine, or choose other data.")
     launch = adapter.launch(msgspec.structs.replace(engine, settings=values), site)
     for key, value in values.items():
         if key in settings.COMMON and value not in (launch.effective.get(key), settings.COMMON[key].neutral):

@@ -182,17 +182,18 @@ def levelled(engine: Engine, *, own_running: int = 0, own_batch_tokens: int | No
     `own_running` and `own_batch_tokens` are the engine's own defaults. A heavy load gets no smaller a batch than the
     first. The second is raised where it is less than a token for each request of the batch.
     """
-    running = max(MAX_RUNNING, engine.peak, own_running if engine.peak >= OPEN_ENDED_RUNNING else 0)
+    sequences = max(engine.peak, min(engine.peak * engine.batch, OPEN_ENDED_RUNNING))
+    running = max(MAX_RUNNING, sequences, own_running if engine.peak >= OPEN_ENDED_RUNNING else 0)
     if own_batch_tokens:
         running = min(running, engine.settings.get("max_batch_tokens", running))
     defaults: dict[str, Any] = {
         "dtype": "float32" if engine.device == "cpu" else "auto",
         "max_running": running,
-        "prefix_cache": True,
-        "chunked_prefill": True,
     }
     if (experts := engine.settings.get("expert_parallel", 1)) > 1 and "tensor_parallel" not in engine.settings:
         defaults["tensor_parallel"] = max(1, experts // engine.settings.get("data_parallel", 1))
+    if not engine.pools:  # an encoder can do neither, so there the engine decides
+        defaults |= {"prefix_cache": True, "chunked_prefill": True}
     asked = {
         key: value
         for key, value in engine.settings.items()

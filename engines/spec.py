@@ -41,6 +41,8 @@ class Engine(Struct, frozen=True, kw_only=True):
     foreign_key_envs: tuple[str, ...] = ()  # the variables that hold other servers' keys, which it must not inherit
     context: int | None = None  # the longest request that the plan holds, prompt and reply together
     peak: int = 0  # the most requests that the plan may have open at once
+    batch: int = 1  # the most texts that a request of the plan asks to embed or to rank
+    images: int = 0  # the most in a request of the plan
     cache_room: int | None = None  # the tokens of KV cache that its memory has room for, where that is known
     model_context: int | None = None  # from the model's config
     model_type: str | None = None  # likewise
@@ -52,6 +54,11 @@ class Engine(Struct, frozen=True, kw_only=True):
     sends_ids: bool = True  # all the plan's prompts can go to it as token ids
     role: Role = "server"  # any other makes it one member of a deployment
     registry: str = ""  # the address at which such a member announces itself, if its router has one
+
+    @property
+    def pools(self) -> bool:
+        """It is to embed or to rank, and so generates nothing."""
+        return self.api in ("embeddings", "rerank")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +181,8 @@ class Adapter:
     image: str | None = None
     settings: Mapping[str, Setting] = field(default_factory=dict)  # its own, besides the common ones
     axes: Callable[[Engine, Conditions], Sequence[Axis]] | None = None  # for tuning; None: the common limits
+    apis: tuple[str, ...] = ()  # those that it can serve, besides completions and chat
+    takes_images: bool = False
     devices: tuple[Device, ...] = ("cpu", "cuda")
     program: str | None = None  # what its environment's bin folder must hold
     packages: tuple[str, ...] = ()  # what its environment must hold; the first one's version is the engine's

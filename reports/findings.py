@@ -207,7 +207,7 @@ BATCH_LIMITED = Kind(
 DIFFERENT_ANSWERS = Kind(
     "different_answers",
     "warning",
-    "The engine's greedy answers differ from the other engines' almost from their start",
+    "The engine's greedy answers differ from the other engines' almost from their start, or its embeddings or ranks do",
     "Check its model and settings, and its accuracy with `harness eval`.",
     ranked="never",
     tag="different answers",
@@ -277,6 +277,14 @@ USAGE_UNVERIFIED = Kind(
     "Measure it again.",
     ranked="never",
     tag="unverified counts",
+)
+IMAGES_UNCOUNTED = Kind(
+    "images_uncounted",
+    "warning",
+    "The server's count of the input has no room for the images, so it may have dropped them",
+    "Check that the model takes images, and that the server does not leave them out.",
+    ranked="never",
+    tag="images not counted",
 )
 UNLISTED_MODEL = Kind(
     "unlisted_model",

@@ -1,6 +1,6 @@
 """The shape of results.json. A missing value is None, never 0."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
@@ -46,6 +46,7 @@ class Metrics(Struct, kw_only=True):
     output_tokens_per_s: Annotated[
         Figure, Metric("Output throughput", "tokens/s", "higher", "Output", "output tok/s")
     ] = None
+    inputs_per_s: Annotated[Figure, Metric("Input throughput", "inputs/s", "higher", "Inputs", "inputs/s")] = None
     total_tokens_per_s: Annotated[Figure, Metric("Total throughput", "input and output tokens/s", "higher")] = None
     ttft_ms: Annotated[Distribution, Metric("TTFT", "ms", "lower")] = Distribution()
     tpot_ms: Annotated[Distribution, Metric("TPOT", "ms", "lower")] = Distribution()
@@ -350,6 +351,23 @@ def value_of(cell: CellResult, path: str, per_gpu: bool = False) -> float | None
     if value is None or not per_gpu:
         return value
     return value / cell.gpus if cell.gpus else None
+
+
+def paths_for(task: str | None, paths: Iterable[str]) -> list[str]:
+    """The paths that stand for these where nothing is generated: inputs for output, and the whole reply for a token."""
+    if task is None:
+        return list(paths)
+    own = (path.replace("output_tokens_per_s", "inputs_per_s").replace("ttft_", "e2e_") for path in paths)
+    return list(dict.fromkeys(path for path in own if not path.startswith(("tpot_", "itl_"))))
+
+
+def throughput_path(cell: Cell) -> str:
+    return "inputs_per_s" if cell.task else "output_tokens_per_s"
+
+
+def throughput(cell: CellResult) -> float:
+    """0 where it has none."""
+    return value_of(cell, throughput_path(cell)) or 0
 
 
 Mask = Callable[[Results], Results]

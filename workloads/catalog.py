@@ -5,11 +5,12 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from workloads.definition import Definition, FileData, Part
+from workloads.definition import BatchData, Definition, FileData, Part
 from workloads.errors import WorkloadError
 from workloads.parse import NAMED_SHAPES
 from workloads.readers.agent_format import files_in
 from workloads.readers.textfile import first_bytes
+from workloads.request import Task
 from workloads.workload import OpenOptions, Workload
 
 
@@ -26,11 +27,12 @@ def open_workload(
     context: int | None,
     *,
     chat: bool = False,
+    task: Task | None = None,
     progress: Callable[[int], None] = lambda rows: None,
 ) -> Workload:
     """Reads and checks all of a workload. With `chat`, a user's plain prompts are counted and sent as messages."""
     check_files(definition)
-    options = OpenOptions(tokenizer, context, chat, progress)
+    options = OpenOptions(tokenizer, context, chat, progress, task)
     if definition.weights:
         workload = _open_mix(definition.parts, definition.weights, options, definition.name)
     else:
@@ -38,10 +40,17 @@ def open_workload(
     if definition.models:
         digest = hashlib.sha256(repr((workload.digest, definition.models)).encode()).hexdigest()[:16]
         workload = replace(workload, digest=digest, models=definition.models)
-    return replace(workload, name=definition.name, tokenizer=tokenizer)
+    return replace(workload, name=definition.name, tokenizer=tokenizer, task=task)
 
 
 def _open(part: Part, options: OpenOptions, name: str) -> Workload:
+    if options.task:
+        from workloads.sources.batches import open_batches
+
+        return open_batches(part, options, name)
+    if isinstance(part, BatchData) or (isinstance(part, FileData) and part.batch):
+        remedy = "Give its output too" if isinstance(part, BatchData) else "Leave batch out"
+        raise WorkloadError(f"Data {name} asks for no reply. {remedy}, or add --api embeddings or --api rerank.")
     if isinstance(part, FileData):
         from workloads.sources.files import open_file
 

@@ -10,6 +10,9 @@ from workloads.errors import WorkloadError
 
 MAX_TOKENS = 10_000_000
 MAX_TURNS = 1_000
+MAX_BATCH = 4_096
+MAX_IMAGES = 64
+MAX_PIXELS = 1 << 26  # of one message's generated images
 NO_PAUSE = Distribution(0.0, 0.0, whole=False)
 PROMPT_OPTIONS = ("column", "output", "turns", "think", "order")
 TRACE_OPTIONS = ("input_column", "time_column", "time_unit", "date_order", "start", "end", "block_size")
@@ -24,13 +27,23 @@ class SyntheticData(Struct, frozen=True, tag="synthetic"):
     groups: int = 1
     turns: Distribution = Distribution(1, 1)
     think: Distribution = NO_PAUSE
+    images: int = 0  # in each of the user's messages
+    image_size: tuple[int, int] = (512, 512)  # width and height
 
     def fingerprint(self) -> str:
         """The text that enters the workload's digest. It is fixed: digests seed the prompts, and runs store them."""
         return (
             f"Lengths(input={self.input.fingerprint()}, output={self.output.fingerprint()}, prefix={self.prefix}, "
             f"groups={self.groups}, turns={self.turns.fingerprint()}, think={self.think.fingerprint()})"
-        )
+        ) + (f" with {self.images} images of {self.image_size}" if self.images else "")
+
+
+class BatchData(Struct, frozen=True, tag="batches"):
+    """Generated texts to embed, or to rank against a generated query."""
+
+    input: Distribution  # of each text
+    batch: int = 1
+    query: int | None = None
 
 
 class FileData(Struct, frozen=True, omit_defaults=True, tag="file"):
@@ -40,6 +53,7 @@ class FileData(Struct, frozen=True, omit_defaults=True, tag="file"):
     rows: int | None = None
     output_column: str | None = None
     max_output: int | None = None
+    batch: int | None = None  # of texts to embed or to rank
     # Prompts
     column: str | None = None
     output: int | None = None
@@ -67,7 +81,7 @@ class FileData(Struct, frozen=True, omit_defaults=True, tag="file"):
             raise WorkloadError(f"{self.path} holds {content}, to which {given[0]} does not apply. Leave it out.")
 
 
-Part = SyntheticData | FileData
+Part = SyntheticData | BatchData | FileData
 
 
 class Definition(Struct, frozen=True, kw_only=True):

@@ -25,7 +25,7 @@ def describe(workload: Workload, selection: Selection, count: int, warmup: int =
     source = session_source(
         workload, form, msgspec.structs.replace(selection, nonce="", first_marked_pass=None), warmup
     )
-    built = min(max(count, 1), DESCRIBED_SESSIONS)
+    built = min(max(count, 1), max(DESCRIBED_SESSIONS // workload.batch // (1 + 10 * workload.images), 1))
     # Only the first sessions are built. The rest follow from the data, so its digest and the count stand for them.
     digest = hashlib.sha256(f"{workload.digest}/{count}".encode() if count > built else b"")
     inputs, outputs, shared = [], [], 0
@@ -39,6 +39,7 @@ def describe(workload: Workload, selection: Selection, count: int, warmup: int =
             others = [each for each in (request.chat_fields, request.after) if each]
             digest.update(encoded := msgspec.json.encode([prompt, request.output_tokens, request.think_s, *others]))
             room -= len(encoded) if request.history else 0
+            digest.update("\0".join(request.documents).encode())
             outputs.append(request.output_tokens)
             if tokens := request.input_tokens or request.likely_tokens:
                 inputs.append(tokens)
@@ -72,6 +73,8 @@ def _summary(workload: Workload) -> str:
         ),
         *([f"{workload.mean_turns:.1f} turns each"] if workload.mean_turns > 1 else []),
         f"mean {workload.mean_input:,.0f} tokens in and {workload.mean_output:,.0f} out",
+        *([f"up to {workload.images:,} images, whose tokens only the server can count"] if workload.images else []),
+        *([f"batches of up to {workload.batch:,}"] if workload.task else []),
         f"longest {workload.longest:,}",
     ]
     return f"{workload.name}: {', '.join(facts)}"

@@ -1,6 +1,7 @@
 """Parses a `--data` value, or a suite's mapping, into a Definition."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -8,7 +9,18 @@ from typing import Any
 
 import msgspec
 
-from workloads.definition import MAX_TOKENS, MAX_TURNS, Definition, FileData, Part, SyntheticData
+from workloads.definition import (
+    MAX_BATCH,
+    MAX_IMAGES,
+    MAX_PIXELS,
+    MAX_TOKENS,
+    MAX_TURNS,
+    BatchData,
+    Definition,
+    FileData,
+    Part,
+    SyntheticData,
+)
 from workloads.distribution import Distribution
 from workloads.errors import WorkloadError
 
@@ -159,7 +171,15 @@ def _part(options: dict[str, Any]) -> Part:
         if settings.get("start", 0) >= settings.get("end", float("inf")):
             raise ValueError("end must come after start.")
         return FileData(str(options["file"]), **settings)
-    _check_keys(options, SyntheticData.__struct_fields__, also=["file", "mix"])
+    if "input" in options and "output" not in options and options.keys() <= {*BatchData.__struct_fields__}:
+        return BatchData(
+            _distribution("input", options["input"], 1, MAX_TOKENS),
+            _whole("batch", options.get("batch", 1), 1, MAX_BATCH),
+            _whole("query", options["query"], 1, MAX_TOKENS) if "query" in options else None,
+        )
+    if "batch" in options and "output" in options:
+        raise ValueError("batch is for embeddings and reranking, which have no output. Write input=128:batch=16.")
+    _check_keys(options, SyntheticData.__struct_fields__, also=["file", "mix", *BatchData.__struct_fields__])
     if "input" not in options or "output" not in options:
         raise ValueError("give a file, a mix, or both input and output.")
     lengths = SyntheticData(
@@ -169,7 +189,11 @@ def _part(options: dict[str, Any]) -> Part:
         _whole("groups", options.get("groups", 1), 1, 1_000_000),
         _distribution("turns", options.get("turns", 1), 1, MAX_TURNS),
         _distribution("think", options.get("think", 0), 0, 3600, whole=False),
+        _whole("images", options.get("images", int("image_size" in options)), 0, MAX_IMAGES),
+        _image_size(options.get("image_size", "512x512")),
     )
+    if lengths.images * math.prod(lengths.image_size) > MAX_PIXELS:
+        raise ValueError(f"the images of a request may have {MAX_PIXELS:,} pixels together. Ask for fewer or smaller.")
     if lengths.prefix >= lengths.input.min:
         raise ValueError(f"the prefix is a part of the input, so it must be below {lengths.input.min} tokens.")
     if lengths.groups > 1 and not lengths.prefix:
@@ -177,6 +201,13 @@ def _part(options: dict[str, Any]) -> Part:
     if lengths.think.max and lengths.turns.max == 1:
         raise ValueError("think is the pause between turns. Give turns too.")
     return lengths
+
+
+def _image_size(value: Any) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"(\d+)(?: *[xX\u00d7] *(\d+))?", _spell(value))):
+        raise ValueError(f"image_size must be a width and a height, as in 512x512, not {_spell(value)[:40]!r}.")
+    width, height = (_whole("a side of image_size", side or sides[1], 16, 8192) for side in sides.groups())
+    return width, height
 
 
 def _models(value: Any) -> tuple[str, ...]:
@@ -190,6 +221,8 @@ def _file_option(key: str, value: Any) -> Any:
     match key:
         case "rows" | "output" | "max_output" | "block_size" | "turns":
             return _whole(key, value, 1, {"turns": MAX_TURNS, "rows": 10**9}.get(key, MAX_TOKENS))
+        case "batch":
+            return _whole(key, value, 1, MAX_BATCH)
         case "start" | "end" | "max_think":
             return _number(key, value, 0, 1e9)
         case "think":

@@ -6,6 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 PromptKind = Literal["ids", "text", "chat"]
+Task = Literal["embeddings", "rerank"]
+"""What is asked of a server that generates nothing."""
 Prompt = list[int] | str | list[dict[str, Any]]
 """Token ids, text, or chat messages."""
 
@@ -62,6 +64,8 @@ class Request:
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
+    documents: tuple[str, ...] = ()  # a batch to embed, or to rank against `prompt`; then there are no output tokens
+    images: int = 0  # among its messages and their history
     model: str | None = None  # a served name, such as an adapter's, in place of the server's model
     history: History | None = None  # protocols never see one: they are given `whole()`
     after: tuple[int, ...] | None = None  # the earlier requests of its session that it waits for; None: the previous

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from workloads.errors import WorkloadError
-from workloads.request import PromptForm, PromptKind, Selection, Session
+from workloads.request import PromptForm, PromptKind, Selection, Session, Task
 
 if TYPE_CHECKING:
     import numpy as np
@@ -46,6 +46,9 @@ class Workload:
     notes: tuple[str, ...] = ()  # how a file was understood
     arrival_s: "NDArray[np.float64] | None" = None  # a trace's times, from its first session
     tokenizer: str | None = None
+    task: Task | None = None
+    batch: int = 1  # the most texts that a request asks to embed or to rank; `longest` is then that of one text
+    images: int = 0  # the most in a request. Only the server can count their tokens, so the lengths above lack them
     models: tuple[str, ...] = ()  # served names, which its sessions take in turn
 
     @property
@@ -74,6 +77,7 @@ class OpenOptions:
     context: int | None
     chat: bool  # plain prompts will go as chat, so they are counted that way
     progress: Callable[[int], None]  # called with the rows read so far
+    task: Task | None = None
 
     def need_tokenizer(self) -> str:
         if self.tokenizer is None:

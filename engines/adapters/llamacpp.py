@@ -30,6 +30,7 @@ from engines.spec import (
 VERSION = "0.9.0"
 MOST_SLOTS = 256  # it does not start with more
 GPU_CACHE_TOKENS = 131072
+POOLING_BATCH = 512  # its own default
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 GGUF_REMEDY = "Name one with --set llamacpp.gguf=FILE.gguf, or a hub repository's with llamacpp.gguf=REPO:QUANT."
 OWN = {"ubatch_size": Setting(int), "flash_attn": Setting(str, ("auto", "on", "off"))}
@@ -77,7 +78,21 @@ def launch(engine: Engine, site: Site) -> Launch:
     if (forced := forced_guesses(engine, effective)) is not None:
         flags += ["--spec-synth-len", f"{1 + forced:g}"]
 
+    if engine.pools:
+        # An input must fit in one physical batch, and it shrinks the logical one to that size.
+        size = str(values.get("max_batch_tokens", max(context, POOLING_BATCH)))
+        flags += ["--embeddings" if engine.api == "embeddings" else "--reranking"]
+        flags += [] if "max_batch_tokens" in values else ["--batch-size", size]
+        flags += [] if "ubatch_size" in values else ["--ubatch-size", size]
+
     weights, reads = _weights(engine, site)
+    if "mmproj" in engine.settings:
+        reads += (_file(engine, "mmproj"),)
+        flags += ["--mmproj", reads[-1]]
+    elif engine.images and weights[0] == "--model":  # from a repository, it fetches that file itself
+        raise Refusal(
+            engine.label, "needs the model's projector for images", "Name it with --set llamacpp.mmproj=FILE."
+        )
     name = served_name(engine)
     command = (
         "/app/llama-server" if engine.on == "docker" else site.program("llama-server"),
@@ -97,10 +112,13 @@ def _weights(engine: Engine, site: Site) -> tuple[tuple[str, str], tuple[str, ..
         return ("--hf-repo", gguf or site.model), ()
     if gguf is None:
         return ("--model", site.model), ()
-    path = Path(gguf).expanduser().absolute()
-    if not path.is_file():
-        raise EngineError(f"The gguf of {engine.label}, {gguf}, is not a file.")
-    return ("--model", str(path)), (str(path),)
+    return ("--model", path := _file(engine, "gguf")), (path,)
+
+
+def _file(engine: Engine, key: str) -> str:
+    if not (path := Path(engine.settings[key]).expanduser().absolute()).is_file():
+        raise EngineError(f"The {key} of {engine.label}, {engine.settings[key]}, is not a file.")
+    return str(path)
 
 
 def _names_gguf(engine: Engine) -> bool:
@@ -132,7 +150,9 @@ ADAPTER = Adapter(
         owner="llamacpp",
     ),
     image=f"ghcr.io/ggml-org/llama.cpp:server-cuda-v{VERSION}",
-    settings={"gguf": Setting(str), **OWN},
+    settings={"gguf": Setting(str), "mmproj": Setting(str), **OWN},
+    apis=("responses", "messages", "embeddings", "rerank"),
+    takes_images=True,
     axes=axes.llamacpp,
     program="llama-server",
     version_flag="--version",

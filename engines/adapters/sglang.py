@@ -61,7 +61,11 @@ def launch(engine: Engine, site: Site) -> Launch:
     if engine.device == "cpu":
         values.pop("memory_fraction", None)
     check_experts(engine, values, values.get("tensor_parallel", 1))
+    if engine.pools and "bert" in (engine.model_type or ""):  # it leaves these on, though an encoder cannot use them
+        values = {"prefix_cache": False, "chunked_prefill": False} | values
     flags, effective = translate(values, FLAGS)
+    if engine.api == "embeddings" or (engine.pools and not (engine.model_type or "").startswith("qwen3")):
+        flags += ["--is-embedding"]  # Qwen3's reranker generates a yes or a no instead
     flags += parser_flags(engine, "sglang")
     effective |= {key: values[key] for key in ("max_context", "metrics") if key in values}
     if values.get("quantization") in ("awq", "gptq"):
@@ -72,7 +76,7 @@ def launch(engine: Engine, site: Site) -> Launch:
             refuse(engine, f"quantization={values['quantization']}", "Choose a model that was quantized in that way.")
     if values.get("kv_cache") == "fp8":  # what the other engines mean by it
         flags[flags.index("--kv-cache-dtype") + 1] = "fp8_e4m3"
-    if "max_batch_tokens" in values and values["chunked_prefill"]:
+    if "max_batch_tokens" in values and values.get("chunked_prefill", True):
         flags += ["--chunked-prefill-size", str(values["max_batch_tokens"])]
     if "speculative" in values:
         asked = usual_speculation(engine)
@@ -176,6 +180,8 @@ ADAPTER = Adapter(
     ),
     image=f"lmsysorg/sglang:v{VERSION}",
     settings={"metrics": Setting(bool), "kv_transfer": Setting(str, ("nixl", "mooncake")), **OWN},
+    apis=("responses", "messages", "embeddings", "rerank"),
+    takes_images=True,
     axes=axes.sglang,
     program="sglang",
     packages=("sglang",),

@@ -45,6 +45,8 @@ ADAPTER = Adapter(
         health="/health",
         metrics_path=None,
     ),
+    apis=("responses",),
+    takes_images=True,
     program="transformers",
     packages=("transformers", "torch", "accelerate", "fastapi", "uvicorn", "openai"),
     requirements=(f"transformers[serving]=={VERSION}",),

@@ -109,6 +109,8 @@ ADAPTER = Adapter(
     ),
     image=f"nvcr.io/nvidia/tensorrt-llm/release:{VERSION}",
     settings={"metrics": Setting(bool)},
+    apis=("responses",),
+    takes_images=True,
     devices=("cuda",),
     program="trtllm-serve",
     packages=("tensorrt-llm",),

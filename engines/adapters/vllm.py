@@ -133,6 +133,7 @@ def launch(engine: Engine, site: Site) -> Launch:
         *((site.program("vllm"),) if at_least(site.version, "0.30") else old),
         *("serve", site.model, "--served-model-name", options.served_name),
         *("--host", site.host, "--port", str(site.port), *options.commands[0], *own),
+        *(("--runner", "pooling") if engine.pools else ()),
         *("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
     )
     # The cache reset comes only with other routes that no key guards, so a server with a key goes without.
@@ -170,6 +171,8 @@ ADAPTER = Adapter(
     ),
     image=f"vllm/vllm-openai:v{VERSION}",
     settings=OWN,
+    apis=("responses", "messages", "embeddings", "rerank"),
+    takes_images=True,
     axes=axes.vllm,
     program="vllm",
     packages=("vllm",),

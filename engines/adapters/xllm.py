@@ -37,7 +37,7 @@ def launch(engine: Engine, site: Site) -> Launch:
         effective |= speculating(values, SUFFIX if asked.method == "ngram" else ALGORITHMS[asked.method])
         flags += ["--speculative_algorithm", ALGORITHMS[asked.method], "--num_speculative_tokens", str(asked.tokens)]
         flags += ["--draft_model", asked.folder] if asked.folder else []
-    flags += ["--enable_schedule_overlap=true"]  # off by default, and on in its makers' launch scripts
+    flags += _mode(engine)
     # It rejects requests beyond this number, 200 by default. The number also sizes a pool, so 0 is not "no limit".
     flags += ["--max_concurrent_requests", str(max(OPEN_REQUESTS, 2 * engine.peak))]
     name = served_name(engine)
@@ -64,6 +64,17 @@ def _split_flags(engine: Engine, free_port: int, rank: int) -> tuple[str, ...]:
     )
 
 
+def _mode(engine: Engine) -> list[str]:
+    if engine.api == "embeddings" and engine.batch > 1:
+        refuse(engine, f"batch={engine.batch}", "Its embeddings API takes one text in a request: use batch=1.")
+    if engine.api == "rerank" and engine.model_type == "qwen3":
+        return ["--enable_qwen3_reranker=true"]
+    if engine.pools:  # with any other model, it ranks by the cosine of embeddings
+        return ["--task", "embed"]
+    vision = ["--backend", "vlm", "--limit_image_per_prompt", str(engine.images)] if engine.images else []
+    return [*vision, "--enable_schedule_overlap=true"]  # off by default, and on in its makers' launch scripts
+
+
 ADAPTER = Adapter(
     name="xllm",
     version="0.10.0",
@@ -80,6 +91,8 @@ ADAPTER = Adapter(
         },
         owner="xllm",
     ),
+    apis=("messages", "embeddings", "rerank"),
+    takes_images=True,
     devices=("cuda",),
     program="xllm",
     remedy="Build it and name the program's folder with --set xllm.venv=DIR, or an image of it with xllm.image=NAME.",

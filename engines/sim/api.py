@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from engines.sim.other_apis import APIS
+from engines.sim.other_apis import APIS, BATCH_APIS, batch_reply
 from engines.sim.replies import Generation, error_response, response
 
 _BLOCK = 16
@@ -33,6 +33,12 @@ class _Body(Struct):
     ignore_eos: bool | None = None
 
 
+class _Batch(Struct):
+    input: str | list[str] = []
+    query: str | None = None
+    documents: list[str] = []
+
+
 class Api:
     def __init__(self, options: Namespace) -> None:
         self.requests = 0
@@ -51,6 +57,8 @@ class Api:
         """What to generate for this request, or the bytes of an HTTP response that rejects it."""
         options, quirks, chat = self._options, self._quirks, "chat" in path or path in APIS
         try:
+            if path in BATCH_APIS:
+                return self._read_batch(msgspec.json.decode(data, type=_Batch))
             body = msgspec.json.decode(data, type=_Body)
         except ValueError as error:
             return error_response(400, f"The body cannot be read: {error}")
@@ -94,13 +102,35 @@ class Api:
             fault=fault,
         )
 
+    def _read_batch(self, batch: _Batch) -> Generation:
+        options, texts = (
+            self._options,
+            batch.documents or ([batch.input] if isinstance(batch.input, str) else batch.input),
+        )
+        tokens = sum(options.bos_tokens + len(self._encode(batch.query or "") + self._encode(text)) for text in texts)
+        return Generation(
+            document=batch_reply(options.model, batch.query, texts, tokens, options.reply),
+            chat=False,
+            stream=False,
+            usage=True,
+            prompt_tokens=tokens,
+            cached_tokens=None,
+            tokens=0,
+            finish_reason="stop",
+            ttft_s=(options.ttft_ms + options.itl_ms * (len(texts) - 1)) / 1e3,
+            fault=None,
+        )
+
     def _tokens(self, body: _Body, chat: bool) -> Sequence[int]:
         if chat:
             contents = [message.content or "" for message in body.messages or ()]
             texts = [
-                each if isinstance(each, str) else " ".join(str(p.get("text", "")) for p in each) for each in contents
+                each if isinstance(each, str) else " ".join(p["text"] for p in each if "text" in p) for each in contents
             ]
-            return [-1] * int(self._options.template_tokens) + [token for text in texts for token in self._encode(text)]
+            parts = (part for each in contents if not isinstance(each, str) for part in each)
+            images = [zlib.crc32(repr(part).encode()) for part in parts if "image" in part.get("type", "")]
+            words = [token for text in texts for token in self._encode(text)]
+            return [-1] * int(self._options.template_tokens) + words + images * int(self._options.image_tokens)
         if isinstance(body.prompt, str):
             return [-2] * int(self._options.bos_tokens) + self._encode(body.prompt)
         return body.prompt or ()

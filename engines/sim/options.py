@@ -46,6 +46,7 @@ ROUTES = {
     "POST /v1/completions": "token ids or text; streamed or not",
     "POST /v1/chat/completions": "messages",
     "POST /v1/responses, /v1/messages": "always streamed; of the faults, only statuses and lengths apply",
+    "POST /v1/embeddings, /v1/rerank": "take --ttft-ms, and --itl-ms for each further text; --reply seeds them",
     "GET /health, /v1/models, /version": f'the owner and the engine are named "{NAME}"',
     "GET /metrics": "sim:num_requests_running, sim:num_requests_waiting, sim:kv_cache_usage_perc, ...",
     "POST /reset_prefix_cache": "also /flush_cache",
@@ -90,6 +91,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--tokenizer", metavar="PATH", help="a tokenizer.json or its folder; without one a word is a token")
     add("--bos-tokens", type=int, default=0, metavar="N", help="added to the count of a text prompt")
     add("--template-tokens", type=int, default=8, metavar="N", help="added to the count of a chat (default 8)")
+    add("--image-tokens", type=int, default=64, metavar="N", help="added for each image (default 64)")
     add("--context", type=int, default=131072, metavar="N", help="longer requests get a 400")
     add("--reply", default="the quick brown fox", metavar="TEXT", help="its words are the tokens, over and over")
     add("--eos-after", type=int, metavar="N", help="without ignore_eos, stop after N tokens")

@@ -1,10 +1,13 @@
-"""The simulated engine's streams in the Responses and Messages APIs. No I/O."""
+"""The simulated engine's replies in the Responses, Messages, embeddings and rerank APIs. No I/O."""
 
+import zlib
 from typing import Any
 
 Event = dict[str, Any]
 
 APIS = {"/v1/responses": "responses", "/v1/messages": "messages"}
+BATCH_APIS = ("/v1/embeddings", "/v1/rerank")
+DIMENSIONS = 64
 
 
 def opening(api: str, model: str, prompt_tokens: int, cached_tokens: int) -> list[Event]:
@@ -47,3 +50,18 @@ def ending(api: str, model: str, prompt_tokens: int, cached_tokens: int, tokens:
         },
     }
     return [{"type": f"response.{status}", "response": response}]
+
+
+def batch_reply(model: str, query: str | None, texts: list[str], tokens: int, salt: str) -> Event:
+    """An embedding counts a text's words by their hash, and a score is its product with the query's."""
+
+    def vector(text: str) -> list[float]:
+        places = [zlib.crc32(f"{word}{salt}{word}".encode()) % 9973 % DIMENSIONS for word in text.lower().split()]
+        return [float(places.count(place)) for place in range(DIMENSIONS)]
+
+    reply = {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    if query is None:
+        return reply | {"data": [{"index": index, "embedding": vector(text)} for index, text in enumerate(texts)]}
+    scores = [sum(a * b for a, b in zip(vector(query), vector(text), strict=True)) for text in texts]
+    ranked = sorted(enumerate(scores), key=lambda pair: -pair[1])
+    return reply | {"results": [{"index": index, "relevance_score": score} for index, score in ranked]}

@@ -27,6 +27,7 @@ _BREAKING = ("error-event", "abort", "cut", "silence", "endless-pings")
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     chat: bool
+    document: Any = None  # the whole reply, where nothing is generated
     api: str | None = None  # one of other_apis.APIS
     stream: bool
     usage: bool
@@ -63,7 +64,9 @@ class ReplyFormatter:
             return iter([(0.0, b"", 0)])
         if generation.fault == "bare-error":
             return iter([(0.0, _STREAM_HEAD + _chunk(b"The simulated engine is overloaded") + _END, 0)])
-        if generation.api:
+        if generation.document:
+            writes: TimedWrites = iter([(generation.ttft_s, response(200, generation.document), 1)])
+        elif generation.api:
             writes = self._other_stream(generation.api, generation)
         else:
             writes = self._stream(generation) if generation.stream else self._unstreamed(generation)

@@ -26,7 +26,7 @@ from msgspec import Struct
 from engines.sim.api import Api
 from engines.sim.connection import ClientConnection, HttpRequest
 from engines.sim.options import NAME
-from engines.sim.other_apis import APIS
+from engines.sim.other_apis import APIS, BATCH_APIS
 from engines.sim.replies import ReplyFormatter, TimedWrites, error_response, response
 
 _WRITES_IN_A_ROW = 32
@@ -133,7 +133,7 @@ class Server:
             given = given and f"Bearer {given}"
         if self._key and path.startswith("/v1") and given != f"Bearer {self._key}":
             return error_response(401, f"Incorrect API key: {given}" if given else "No API key was given")
-        if path in ("/v1/completions", "/v1/chat/completions", *APIS):
+        if path in ("/v1/completions", "/v1/chat/completions", *APIS, *BATCH_APIS):
             return self._generate(client, request, path)
         if path in ("/reset_prefix_cache", "/flush_cache") and "no-cache-reset" not in options.quirk:
             self._api.blocks.clear()

@@ -58,7 +58,8 @@ def session_tokens(workload: Workload) -> float:
 
 def is_exact(workload: Workload) -> bool:
     """Whether all its sessions have the same length."""
-    return workload.mean_turns == 1 and workload.longest == workload.mean_input + workload.mean_output
+    same = workload.longest * workload.batch == workload.mean_input + workload.mean_output
+    return same and workload.mean_turns == 1 and not workload.images
 
 
 def least_tokens(workload: Workload, load: Load) -> float:
@@ -129,6 +130,8 @@ class Budget:
         if request.input_tokens is not None:
             return request.input_tokens
         prompt: Any = request.prompt
+        if request.documents:
+            return sum(MESSAGE_TOKENS + self._count(prompt) + self._count(text) for text in request.documents)
         if isinstance(prompt, str):
             return MESSAGE_TOKENS + self._count(prompt)
         if not (prompt and isinstance(prompt[0], dict)):

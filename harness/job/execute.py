@@ -183,6 +183,7 @@ def cell_of(job: Job, model: str, workload: Workload, step: Step, load: Load, se
         data_digest=workload.digest,
         planned_requests=load.requests,
         ignore_eos=job.suite.ignore_eos,
+        task=workload.task,
         sampling=job.suite.sampling,
         search=search,
         unit=workload.unit,

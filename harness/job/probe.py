@@ -1,5 +1,6 @@
 """Finds out, before any load, what a server accepts. That it obeys is checked on every reply of the load."""
 
+import copy
 import itertools
 import logging
 import re
@@ -12,7 +13,7 @@ from msgspec import structs
 
 from engines.spec import Dialect, EngineError
 from harness.loadgen.generate import send_one
-from harness.loadgen.protocols import protocol_for
+from harness.loadgen.protocols import protocol_for, task_of
 from harness.loadgen.spec import Reply, Target
 from reports.analysis.agreement import QUESTIONS
 from workloads.request import PromptForm, PromptKind, Request
@@ -52,7 +53,7 @@ def find_route(
     bases: Sequence[str] = ("/v1",),
     ignore_eos: bool,
     sampling: Mapping[str, Any] = {},
-    key_remedy: str = "",
+    key_remedy: str = "Check it.",
     still_starting: Callable[[], bool],
 ) -> Route:
     """The first of `kinds` on which the length can be forced, else the first that answers at all.
@@ -85,17 +86,10 @@ def find_route(
             form = PromptForm(kind, overhead(candidate, kind, tokenizer, reply))
             forces_length = all(body.get(key) == value for key, value in dialect.ignore_eos.items())
             return Route(with_obeyed_limit(candidate, kind, tokenizer, reply), form, forces_length, reply.model)
-        if reply.status in (401, 403) and base == bases[0]:
-            raise EngineError(f"The server refused the key ({reply.error}). {key_remedy}")
-        if reply.status == 429:
-            raise EngineError(
-                f"{url} keeps refusing a first request as over its rate limit ({reply.error}). Try later."
-            )
-        if reply.status is None or reply.error.startswith("timeout"):
-            raise EngineError(f"{url} did not answer a first request ({reply.error}). Check that the server works.")
+        raise_if_hopeless(reply, url, key_remedy if base == bases[0] else None)
         if reply.error.startswith("overrun"):
             given_up.add((url, length_field))
-        elif reply.status in (401, 403, 404, 405) or (reply.status >= 500 and not (optional or forced)):
+        elif reply.status in (401, 403, 404, 405) or ((reply.status or 0) >= 500 and not (optional or forced)):
             given_up.add((url, kind))
         if length_field == first.length_fields[0] or url not in refusals or reply.error.startswith("overrun"):
             refusals[url] = reply.error  # what it still objects to in the plainest request
@@ -106,6 +100,16 @@ def find_route(
     raise EngineError(
         f"The server generated nothing for {target.model!r}: {said}. Check the URL, --model and --api.{also}"
     )
+
+
+def raise_if_hopeless(reply: Reply, url: str, key_remedy: str | None) -> None:
+    """For a failure that another form of request cannot mend. Without `key_remedy`, a refused key is not one."""
+    if reply.status in (401, 403) and key_remedy:
+        raise EngineError(f"The server refused the key ({reply.error}). {key_remedy}")
+    if reply.status == 429:
+        raise EngineError(f"{url} keeps refusing a first request as over its rate limit ({reply.error}). Try later.")
+    if reply.status is None or (reply.error or "").startswith("timeout"):
+        raise EngineError(f"{url} did not answer a first request ({reply.error}). Check that the server works.")
 
 
 def with_obeyed_limit(target: Target, kind: PromptKind, tokenizer: str | None, reply: Reply) -> Target:
@@ -123,7 +127,7 @@ def send_until_ready(
 ) -> Reply:
     """A server may pass its health check before it can generate."""
     for attempt in itertools.count():
-        reply = send_short(target, probe_prompt(kind, tokenizer, PROBE_TOKENS))
+        reply = send_short(target, first_prompt(target, kind, tokenizer))
         refused = reply.status is not None and 400 <= reply.status < 500
         refused = refused or (reply.error or "").startswith(("overrun", "timeout"))
         unready = reply.status in (None, 502, 503)
@@ -152,14 +156,20 @@ def send_patiently(target: Target, prompt: Any, max_tokens: int) -> Reply:
 
 
 def send_within_budget(target: Target, prompt: Any, max_tokens: int) -> Reply:
-    if (budget := target.budget) is None:
+    if (budget := copy.copy(target.budget)) is None:  # probes may be sent from several threads
         return send_one(target, prompt, max_tokens)
     budget.begin()
-    if not budget.admit([Request(prompt, None, max_tokens)]):
+    if not budget.admit([prompt if isinstance(prompt, Request) else Request(prompt, None, max_tokens)]):
         raise budget.refusal("the rest is too little for a probe")
     reply = send_one(target, prompt, max_tokens)
     budget.settle_one(reply.input_tokens, sent=not (reply.error or "").startswith(("connect", "tls")))
     return reply
+
+
+def first_prompt(target: Target, kind: PromptKind, tokenizer: str | None) -> Any:
+    """For a server that embeds or ranks, it is a whole request with one text."""
+    prompt = probe_prompt(kind, tokenizer, PROBE_TOKENS)
+    return Request("A query", None, 0, documents=(prompt,)) if task_of(target.api) else prompt
 
 
 def probe_prompt(kind: PromptKind, tokenizer: str | None, tokens: int) -> Any:

@@ -1,4 +1,4 @@
-"""One start of an engine: launched, proven ready by a real generation, and described."""
+"""One start of an engine: launched, proven ready by a real request, and described."""
 
 import contextlib
 import secrets
@@ -15,15 +15,16 @@ from engines.spec import Dialect, EngineError
 from harness.errors import InputError
 from harness.host import hub
 from harness.host.machine import hardware_name, this_machine
+from harness.job.batch_probe import collect_batch_answers, find_batch_route
 from harness.job.budget import Budget, OverBudgetError
 from harness.job.failures import EngineDied
 from harness.job.members import prove_members
 from harness.job.monitor import gpu_processes
-from harness.job.probe import PROBE_TOKENS, Route, collect_answers, find_route, probe_prompt, send_within_budget
+from harness.job.probe import Route, collect_answers, find_route, first_prompt, send_within_budget
 from harness.job.served_model import served_model
 from harness.job.spec import Job
 from harness.job.weights import fetch_model, model_facts_of
-from harness.loadgen.protocols import forms_of
+from harness.loadgen.protocols import forms_of, task_of
 from harness.loadgen.spec import Target
 from reports.store.records import Server
 from workloads.request import PromptKind
@@ -54,7 +55,15 @@ class ReadyServer:
         kinds = usable_forms(self.job, usable, dialect)
         if self.tokenizer is None:
             kinds = tuple(kind for kind in kinds if kind != "ids")
-        if kinds not in self.routes:
+        if kinds not in self.routes and task_of(self.target.api):
+            self.routes[kinds] = find_batch_route(
+                self.target,
+                self.tokenizer,
+                bases=self.running.api_bases,
+                key_remedy=key_remedy(self.job.engine),
+                still_starting=self.still_starting,
+            )
+        elif kinds not in self.routes:
             self.routes[kinds] = find_route(
                 self.target,
                 dialect,
@@ -81,7 +90,7 @@ class ReadyServer:
                 break
             time.sleep(0.1)
         try:
-            reply = send_within_budget(route.target, probe_prompt(route.form.kind, self.tokenizer, PROBE_TOKENS), 2)
+            reply = send_within_budget(route.target, first_prompt(route.target, route.form.kind, self.tokenizer), 2)
         except OverBudgetError:
             return True  # for all that we may know
         if reply.error is None or (reply.status is not None and reply.status < 500):
@@ -109,6 +118,7 @@ def start_server(
 ) -> Iterator[ReadyServer]:
     """`folder` is the run's, where the tokens that count against its budget are kept."""
     engine, launcher, limit = job.engine, job.launcher, job.suite.token_budget
+    task = task_of(engine.api)
     fetch_model(engine, say)
     launcher.fetch(say)
     already_on_gpus = gpu_processes(engine.gpu_ids)
@@ -161,8 +171,8 @@ def start_server(
             effective_settings=redact_settings(running.effective | facts.settings),
             details=running.details | facts.details,
             model=model_facts_of(engine),
-            answers=collect_answers(text_route) if text_route else None,
-            answers_form=text_route.form.kind if text_route else None,
+            answers=(collect_batch_answers if task else collect_answers)(text_route) if text_route else None,
+            answers_form=(task or text_route.form.kind) if text_route else None,
         )
         yield server
 

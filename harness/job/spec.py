@@ -13,7 +13,7 @@ from engines.launchers.spec import Launcher
 from engines.spec import Engine
 from harness.host.hub import data_file
 from harness.job.pace import Pace
-from harness.loadgen.protocols import forms_of
+from harness.loadgen.protocols import forms_of, task_of
 from harness.suite.loads import Step
 from harness.suite.spec import Suite
 from harness.terminal import say
@@ -114,4 +114,6 @@ def workload_of(data: Definition, tokenizer: str | None, context: int | None, ap
             last_said = time.monotonic()
 
     chat = forms_of(api) == ("chat",)
-    return open_workload(with_local_files(data, data_file), tokenizer, context, chat=chat, progress=progress)
+    return open_workload(
+        with_local_files(data, data_file), tokenizer, context, chat=chat, task=task_of(api), progress=progress
+    )

@@ -116,9 +116,9 @@ def run_trial(
     if observed.all_failed:
         message = f"The load was ended, as every request was failing with {observed.all_failed[:200]!r}."
         trial.problems.append(findings.ALL_FAILED.finding(message))
-    if "temperature" not in route.target.body | server.target.body:
+    if not workload.task and "temperature" not in route.target.body | server.target.body:
         trial.warnings.append(findings.TEMPERATURE_REJECTED.finding("The server rejects the temperature."))
-    if job.suite.ignore_eos and not route.forces_length and not observed.records.free_length.all():
+    if job.suite.ignore_eos and not (route.forces_length or workload.task) and not observed.records.free_length.all():
         trial.natural_lengths = True
     if server.listed and route.target.model not in server.listed:
         message = f"The server lists {', '.join(server.listed[:3])}, and not {route.target.model}."

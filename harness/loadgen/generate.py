@@ -73,10 +73,14 @@ def send_sessions(
 
 
 def send_one(target: Target, prompt: Any, max_tokens: int) -> Reply:
-    """Sends a single request from this process, with the HTTP client that loads use, and waits for the reply."""
+    """Sends a single request from this process, with the HTTP client that loads use, and waits for the reply.
+
+    `prompt` may be a whole Request.
+    """
+    request = prompt if isinstance(prompt, Request) else Request(prompt, None, max_tokens)
     try:
         endpoint = Endpoint(target.api_url, target.api_key_env, target.headers)
-        exchange = Exchange(endpoint, encode_request(target, Request(prompt, None, max_tokens)), time.monotonic())
+        exchange = Exchange(endpoint, encode_request(target, request), time.monotonic())
         client = HttpClient(endpoint, target.timeout_s)
     except (OSError, ValueError) as error:
         return Reply(error=f"connect: {error}", status=None)
@@ -86,6 +90,10 @@ def send_one(target: Target, prompt: Any, max_tokens: int) -> Reply:
             client.poll(0.05)
             client.expire()
     reader = exchange.reader
+    try:
+        vectors = [] if reader.error else reader.vectors()
+    except ValueError as error:
+        return Reply(error=f"protocol: a result is not a list of numbers ({error})", status=reader.status)
     return Reply(
         error=reader.error,
         status=reader.status,
@@ -95,6 +103,7 @@ def send_one(target: Target, prompt: Any, max_tokens: int) -> Reply:
         output_tokens=reader.output_tokens,
         cached_tokens=reader.cached_tokens,
         retry_after_s=reader.retry_after_s,
+        vectors=vectors,
         ttft_s=reader.times[0] - exchange.sent if reader.times else None,
         e2e_s=reader.times[-1] - exchange.sent if reader.times else None,
     )

@@ -1,5 +1,6 @@
 """What the load generator is given, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,7 @@ class Reply:
     output_tokens: int | None = None
     cached_tokens: int | None = None
     retry_after_s: float | None = None
+    vectors: Sequence[Sequence[float]] = ()  # for each input of a batch, its embedding or its one score
     ttft_s: float | None = None
     e2e_s: float | None = None
 

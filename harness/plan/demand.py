@@ -11,12 +11,14 @@ from engines.launchers import launcher_for
 from engines.settings import open_ended_running
 from engines.spec import Dialect, Engine
 from harness.backends import backend_for
+from harness.job.budget import IMAGE_TOKENS
 from harness.loadgen.protocols import forms_of
 from harness.plan.models import ModelInfo
 from harness.suite.loads import Step, to_load
 from harness.suite.spec import Suite
 from reports.store.records import ModelFacts
 from workloads.tokenizer.template import template_source
+from workloads.workload import Workload
 
 OPEN_SECONDS = 10  # at a high rate, there is room for all the requests that arrive in this time
 MOST_OWN_DEFAULT = 4096  # no engine takes a larger batch unasked
@@ -30,7 +32,9 @@ def with_demand(engine: Engine, steps: Sequence[Step], model: ModelInfo, suite: 
     fillable = max(MOST_OWN_DEFAULT, int(room / shortest)) if room and shortest else math.inf
     engine = structs.replace(
         engine,
-        context=max((workload.longest for workload in model.workloads), default=None),
+        context=max((with_image_room(workload, model) for workload in model.workloads), default=None),
+        batch=max((workload.batch for workload in model.workloads), default=1),
+        images=max((workload.images for workload in model.workloads), default=0),
         cache_room=room,
         model_context=model.facts.context,
         model_type=model.facts.model_type,
@@ -59,6 +63,12 @@ def with_parsers(engine: Engine, model: ModelInfo) -> Engine:
 def sends_ids(engine: Engine, model: ModelInfo) -> bool:
     takers = (forms_of(engine.api), (launcher_for(engine).dialect or Dialect()).forms)
     return all("ids" in forms for forms in (*takers, *(workload.forms for workload in model.workloads)))
+
+
+def with_image_room(workload: Workload, model: ModelInfo) -> int:
+    """Its longest request, with an allowance for the images, which only the engine can count."""
+    wanted = workload.longest + workload.images * IMAGE_TOKENS
+    return max(min(wanted, model.context or wanted), workload.longest)
 
 
 def peak_of(step: Step, open_ended: int) -> int:

@@ -8,9 +8,10 @@ from engines.headers import overlaid
 from engines.launchers.url import url_parts
 from engines.spec import Engine, EngineError
 from harness.errors import InputError
-from harness.loadgen.protocols import DEFAULT_APIS, PROTOCOLS, protocol_for
+from harness.loadgen.protocols import DEFAULT_APIS, PROTOCOLS, protocol_for, task_of
 from harness.suite.spec import Suite
 from harness.suite.validate import nearest
+from reports.metrics.slo import parse_slo
 
 _MODELS_ROUTE = "/models"
 _OF_THE_WORKLOAD = {"model", "prompt", "messages", "input", "query", "documents", "stream"}
@@ -32,6 +33,8 @@ def with_api(engine: Engine, suite: Suite) -> Engine:
             f"The api of {engine.label} cannot be {api!r}.{nearest(str(api), PROTOCOLS)} Use: {', '.join(PROTOCOLS)}."
         )
     _check_body(engine, suite)
+    if task_of(api):
+        _check_task(api, suite)
     key = f"${{{engine.api_key_env}}}" if engine.api_key_env else ""
     headers = overlaid(
         {} if engine.url else protocol_for(None, "text").headers(key),  # engines guard all their routes in this way
@@ -45,9 +48,19 @@ def with_api(engine: Engine, suite: Suite) -> Engine:
 def data_api(engines: list[Engine]) -> str | None:
     """If one server takes only chat, a user's plain prompts go as chat to all, so that they do the same work."""
     apis = [engine.api for engine in engines]
+    if len({task_of(api) for api in apis}) > 1:
+        named = ", ".join(f"{engine.label}: {engine.api or 'completions'}" for engine in engines[:4])
+        raise InputError(f"These APIs do different work ({named}). Measure each in a run of its own.")
     if "completions" in apis:
         return None
     return next(filter(None, apis), None)
+
+
+def _check_task(api: str | None, suite: Suite) -> None:
+    if suite.sampling:
+        raise InputError(f"--sampling is for generated text, and --api {api} has none. Leave it out.")
+    if suite.slo and any(objective.metric != "e2e" for objective in parse_slo(suite.slo)):
+        raise InputError(f"--api {api} has no tokens to time. Give an SLO on e2e alone, as in 'e2e.p99<100ms'.")
 
 
 def _check_body(engine: Engine, suite: Suite) -> None:

@@ -22,8 +22,11 @@ def forecast(plan: Plan) -> Iterator[str]:
                     exact &= is_exact(workload) and (bool(load.requests) or load.rate_type == "constant")
                 else:
                     open_cells += 1
+        has_images = any(each.images for job in jobs for each in plan.models[job.engine.model].workloads)
         name = ", ".join(dict.fromkeys(job.engine.label for job in jobs))
-        yield f"{name if len(name) < 80 else account}: {_describe(tokens, exact, open_cells, len(jobs), plan)}"
+        yield f"{name if len(name) < 80 else account}: {_describe(tokens, exact, open_cells, len(jobs), plan)}" + (
+            " Images come on top: only the server can count them." if has_images else ""
+        )
 
 
 def _describe(tokens: float, exact: bool, open_cells: int, starts: int, plan: Plan) -> str:

@@ -8,12 +8,14 @@ from typing import Any
 from msgspec import structs
 
 from harness.errors import InputError
+from harness.loadgen.protocols import task_of
 from harness.suite.spec import MAX_OPEN_REQUESTS, MAX_REQUESTS, LoadOptions, LoadSpec, RateType, Suite
 from workloads.parse import parse_data
 from workloads.request import Load
 from workloads.workload import Workload
 
 DEFAULT_DATA = "in_out_128_1024"
+DEFAULT_BATCHES = "input=128:batch=16"
 DEFAULT_DURATION_S = 30.0
 BASIC_RATE_TYPES: tuple[RateType, ...] = ("synchronous", "throughput", "constant")
 RATE_TYPES_OF: dict[str, tuple[RateType, ...]] = {
@@ -47,7 +49,7 @@ def load_specs(suite: Suite, strict: bool = True) -> list[LoadSpec]:
         fields = {name: inherited(own, suite, name) for name in LoadSpec.__struct_fields__}
         if own.requests or own.duration:
             fields |= {"requests": own.requests, "duration": own.duration}
-        fields["data"] = fields["data"] or [parse_data(DEFAULT_DATA)]
+        fields["data"] = fields["data"] or [parse_data(DEFAULT_BATCHES if task_of(suite.api) else DEFAULT_DATA)]
         named = fields["rate_type"] or [types[0] for key, types in RATE_TYPES_OF.items() if fields[key]][-1:]
         kinds = [kind for name in named for kind in (BASIC_RATE_TYPES if name == "all" else [name])] or ["synchronous"]
         for key, types in RATE_TYPES_OF.items():

@@ -14,6 +14,7 @@ from statistics import fmean, median_high
 from msgspec import structs
 
 from reports import findings
+from reports.analysis.batch_answers import NOUNS, THRESHOLDS, batch_similarity, makes_sense
 from reports.checks.realism import forced_acceptance, has_dummy_weights
 from reports.grouping import group_by, listed
 from reports.metrics.precision import quantization_settings
@@ -58,10 +59,18 @@ class _Engine:
     def form(self) -> tuple[str | None, int]:
         return self.trial.server.answers_form, len(self.answers)
 
+    def similarity(self, other: "_Engine") -> float:
+        task = self.trial.cell.task
+        return batch_similarity(task, self.answers, other.answers) if task else similarity(self.answers, other.answers)
+
+    @property
+    def agrees_from(self) -> float:
+        return THRESHOLDS[task][0] if (task := self.trial.cell.task) else AGREES_FROM
+
 
 def agreement(trials: Iterable[Trial]) -> list[Agreement]:
     rows = []
-    for of_model in group_by(trials, lambda trial: trial.cell.model).values():
+    for of_model in group_by(trials, lambda trial: (trial.cell.model, trial.cell.task)).values():
         by_label = group_by(of_model, lambda trial: trial.cell.label).values()
         engines = [_engine(next((trial for trial in own if trial.server.answers), own[0])) for own in by_label]
         # A large grid is compared with a sample that takes from each kind of engine in turn.
@@ -104,11 +113,14 @@ def similarity(ours: Sequence[str], theirs: Sequence[str]) -> float:
 
 def _engine(trial: Trial) -> _Engine:
     answers = trial.server.answers or []
-    silent = "it was asked to sample" if trial.cell.sampling else "it gave no greedy answers"
+    silent = "it was asked to sample" if trial.cell.sampling else "it gave no answers"
     unchecked = "it has dummy weights" if has_dummy_weights(trial) else None if answers else silent
     if forced_acceptance(trial) is not None:
         unchecked = "it was forced to accept guesses"
-    return _Engine(trial, answers, _sense(answers), tuple(quantization_settings(trial.cell.settings)), unchecked)
+    sense = _sense(answers)
+    if (task := trial.cell.task) and answers:
+        sense = Sense.RIGHT if makes_sense(task, answers) else Sense.ONE_REPLY if len(set(answers)) == 1 else Sense.TEXT
+    return _Engine(trial, answers, sense, tuple(quantization_settings(trial.cell.settings)), unchecked)
 
 
 def _sense(answers: Sequence[str]) -> Sense:
@@ -125,20 +137,29 @@ def _score(engine: _Engine, others: list[_Engine]) -> Agreement:
     peers, reason = _peers(engine, others)
     if not peers:
         return Agreement(label=label, model=model, score=None, note=f"Does not apply: {reason}.")
-    shares = {peer.trial.cell.label: similarity(engine.answers, peer.answers) for peer in peers}
+    shares = {peer.trial.cell.label: engine.similarity(peer) for peer in peers}
     score = median_high(shares.values())
-    agrees = score >= AGREES_FROM
-    names = listed([name for name, share in shares.items() if (share >= AGREES_FROM) == agrees])
+    agrees = score >= engine.agrees_from
+    names = listed([name for name, share in shares.items() if (share >= engine.agrees_from) == agrees])
+    excuse = f", which {' and '.join(engine.quantized)} may explain" if engine.quantized else ""
+    undecided = len(peers) == 1 and peers[0].sense <= engine.sense
+    doubt = excuse or ("; a third engine would show which is wrong" if undecided else "")
+    if task := engine.trial.cell.task:
+        (noun, measure), near = NOUNS[task], score >= THRESHOLDS[task][2 if engine.quantized else 1]
+        verb, ending = (
+            ("agree with", "") if agrees else ("differ a little from", excuse) if near else ("differ from", doubt)
+        )
+        note = f"Its {noun} {verb} those of {names} ({measure}: {score:.3f}){ending}."
+        return Agreement(
+            label=label, model=model, score=score, note=note, varies=near and not agrees, stands_out=not near
+        )
     if agrees:
         limit = " These short answers do not show what quantization costs." if engine.quantized else ""
         return Agreement(label=label, model=model, score=score, note=f"Agrees with {names}.{limit}")
     signs = score >= NEAR_FROM, engine.sense == Sense.RIGHT
-    excuse = f", which {' and '.join(engine.quantized)} may explain" if engine.quantized else ""
     if engine.sense >= Sense.TEXT and (any(signs) if engine.quantized else all(signs)):
         note = f"Its greedy answers are worded differently from those of {names}{excuse}."
         return Agreement(label=label, model=model, score=score, note=note, varies=True)
-    undecided = len(peers) == 1 and peers[0].sense <= engine.sense
-    doubt = excuse or ("; a third engine would show which is wrong" if undecided else "")
     note = f"Its greedy answers part from those of {names} almost at once{doubt}."
     return Agreement(label=label, model=model, score=score, note=note, stands_out=True)
 
@@ -158,7 +179,7 @@ def _peers(engine: _Engine, others: list[_Engine]) -> tuple[list[_Engine], str]:
     # Quantization changes answers, which says nothing against an engine without it.
     if not (peers := [peer for peer in peers if engine.quantized or not peer.quantized or peer in better]):
         return [], "the others are quantized"
-    peers = [p for p in peers if p.sense >= engine.sense or similarity(engine.answers, p.answers) >= AGREES_FROM]
+    peers = [p for p in peers if p.sense >= engine.sense or engine.similarity(p) >= engine.agrees_from]
     # So would two settings of one broken engine.
     rivals = [peer for peer in peers if peer.trial.cell.engine != engine.trial.cell.engine]
     return rivals or peers, "the others' answers make less sense than its own"

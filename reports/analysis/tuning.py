@@ -28,6 +28,7 @@ KIND = "tune"
 SUFFIX = "-tuned"
 WATCHED = (
     "output_tokens_per_s",
+    "inputs_per_s",
     *(f"{name}_ms.{rank}" for name in ("ttft", "tpot", "itl", "e2e") for rank in ("p50", "p99")),
 )
 LEAST_WORSE = 1.05

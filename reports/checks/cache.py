@@ -15,6 +15,8 @@ MARKER_TOKENS = 4  # of which any may match an earlier marker's by chance
 
 
 def check_cache_hits(trial: Trial, records: Records) -> Iterator[Finding | Tolerated]:
+    if trial.cell.task or (records.images.any() and records.planned_cached.any()):
+        return  # what a batch's inputs or a history's images share cannot be counted beforehand
     planned, prompt = formulas.planned_hits(records), formulas.prompt_tokens(records)
     # A shared prefix may be rounded up to a block. A fresh prompt may lead with a BOS, and match one more by chance.
     by_chance = trial.server.template_tokens + 2 + MARKER_TOKENS * records.marked

@@ -10,6 +10,7 @@ from reports.metrics import formulas
 from reports.store.records import UNKNOWN, Finding, Ints, Records, Trial
 
 MAX_WRONG_LENGTH_SHARE = 0.01
+FEWEST_IMAGE_TOKENS = 4
 ESTIMATE_TOLERANCE = 0.25  # generated text does not tokenize back to the tokens that it came from
 
 
@@ -17,6 +18,10 @@ def check_lengths(trial: Trial, records: Records) -> Iterator[Finding | Tolerate
     if (records.estimated & formulas.counted(records)).any():
         message = "The server sent no usage, so token counts are estimates from the text."
         yield findings.ESTIMATED_TOKENS.finding(message)
+    pictured = formulas.counted(records) & (records.images > 0) & (records.input_tokens != UNKNOWN)
+    pictured &= records.likely_input != UNKNOWN
+    if pictured.any() and (records.input_tokens - records.likely_input)[pictured].mean() < FEWEST_IMAGE_TOKENS:
+        yield findings.IMAGES_UNCOUNTED.finding("The server counted hardly more input tokens than the text alone has.")
     output, asked_output, remedy = records.output_tokens, records.asked_output, None
     answer = output - np.maximum(records.reasoning_tokens, 0)  # some servers hold only this part to the limit
     output = np.where(output > asked_output, np.maximum(answer, asked_output), output)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from reports.analysis.ranking.leads import leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
-from reports.results import CellResult, Results
+from reports.results import CellResult, Results, paths_for
 from reports.store.cell_names import describe_cell, describe_load
 from reports.text import answer, score_tables, tuning, why
 from reports.text.columns import Column, columns
@@ -19,7 +19,7 @@ from reports.text.conclusions import (
 )
 from reports.text.formatting import escape_markdown, markdown_table, number, printable
 
-_COLUMNS = columns("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50", "e2e_ms.p50")
+_PATHS = ("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50", "e2e_ms.p50")
 MARKDOWN_OPENING = r"# .*, run \S.*\n(\n## (Leaders: |Quality: |Tuning of |Notes\n|.*\n\n\| engine \| load \|)|\Z)"
 
 
@@ -31,18 +31,19 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
             parts += [f"## Leaders: {escape_markdown(f'{workload.model}, {workload.data}, {workload.hardware}')}"]
             parts += [_bullets(lines)]
     for heading, cells in group_by(results.cells, lambda cell: f"{cell.model}, {cell.data}, {cell.hardware}").items():
+        shown = columns(*paths_for(cells[0].task, _PATHS))
         rows = (
             [
                 cell.label,
                 describe_load(cell),
-                *(_figure(cell, column) for column in _COLUMNS),
+                *(_figure(cell, column) for column in shown),
                 ", ".join([describe_verdict(cell), *_bars_to_ranking(cell)]),
             ]
             for cell in cells
         )
         parts += [
             f"## {escape_markdown(heading)}",
-            markdown_table(["engine", "load", *(column.short_title for column in _COLUMNS), "verdict"], rows),
+            markdown_table(["engine", "load", *(column.short_title for column in shown), "verdict"], rows),
         ]
     if reasons := [
         f"- {escape_markdown(text)} {_remedy(remedy)}".strip()

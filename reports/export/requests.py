@@ -87,6 +87,8 @@ def _latencies(cell: CellResult, trial: Trial, records: Records) -> dict[str, Fl
     counted, measured, unseen = formulas.counted(records), ~records.warmup, find_unseen(records, trial.client)
     kept = {name: counted & (name not in unseen.withheld_fields) for name in (*formulas.PER_REQUEST, "itl_ms")}
     kept["tpot_ms"] &= ~unseen.spoiled["tpot"]
+    for name in ("ttft_ms", "ttft_from_due_ms") if cell.task else ():
+        kept[name] = np.zeros_like(counted)
     gaps = kept["itl_ms"] & ~unseen.spoiled["itl"] & (records.event_count > 1)
     merged_reads = any(warning.code == findings.MERGED_READS.code for warning in cell.warnings)
     columns = {name: (clock(records), kept[name]) for name, clock in formulas.PER_REQUEST.items()} | {

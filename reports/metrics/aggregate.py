@@ -9,13 +9,14 @@ import numpy as np
 from reports.metrics import formulas, resources, sessions, slo
 from reports.metrics.bounds import bound_shares
 from reports.metrics.steady_state import steady_span, whole_sessions
-from reports.metrics.unseen_tokens import find_unseen
+from reports.metrics.unseen_tokens import FIELDS, find_unseen
 from reports.results import Metrics, Requests, Tokens, Validity
 from reports.store.records import UNKNOWN, Check, Floats, Ints, Outcome, Records, Run, Trial
 
 N = TypeVar("N", int, float)
 
 FIRST_REQUESTS = 32
+_OF_OUTPUT = ("output_tokens_per_s", "joules_per_output_token", "bandwidth_share", "compute_share")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,8 @@ def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective
     withheld = unseen.withheld_fields
     if waits.keys() & unseen.withheld:
         withheld |= {"slo_attainment", "goodput_per_s"}
+    if trial.cell.task:
+        withheld |= {*(name for names in FIELDS.values() for name in names), *_OF_OUTPUT}
     samples["send_lag_ms"] = formulas.send_lag(records)[measured]
     samples["connect_ms"] = records.connect_s[measured & (records.connect_s > 0)]
 
@@ -65,6 +68,8 @@ def summarise(trial: Trial, records: Records, objectives: Sequence[slo.Objective
         else:
             work, output = counted.astype(np.float64), np.where(counted, np.maximum(records.output_tokens, 0.0), 0.0)
         ratios["requests_per_s"] = (work.sum(), seconds)
+        if trial.cell.task:
+            ratios["inputs_per_s"] = ((work * records.inputs).sum(), seconds)
         if (whole := whole_sessions(trial, records)).any():
             served_sessions = work.sum() / sessions.turn_counts(records)[whole].mean()
             ratios["concurrent_users"] = (served_sessions * sessions.lives(records)[whole].mean(), seconds)

@@ -17,7 +17,7 @@ from reports.page.grid import DOUBTS, grids
 from reports.page.styles import Styles
 from reports.page.trends import trends
 from reports.regression.nightly.nights import Night
-from reports.results import LATENCIES, METRICS, STATISTICS, CellResult, Results, value_of
+from reports.results import LATENCIES, METRICS, STATISTICS, CellResult, Results, paths_for, value_of
 from reports.store.cell_names import describe_load
 from reports.text.answer import UNNAMED
 
@@ -25,6 +25,8 @@ PER_GPU = "_per_gpu"
 THROUGHPUTS = (
     {"path": "output_tokens_per_s", "name": "Output tokens", "unit": "output tokens/s"},
     {"path": f"output_tokens_per_s{PER_GPU}", "name": "Output tokens per GPU", "unit": "output tokens/s per GPU"},
+    {"path": "inputs_per_s", "name": "Inputs", "unit": "inputs/s"},
+    {"path": f"inputs_per_s{PER_GPU}", "name": "Inputs per GPU", "unit": "inputs/s per GPU"},
     {"path": "total_tokens_per_s", "name": "All tokens", "unit": "input and output tokens/s"},
     {"path": "requests_per_s", "name": "Requests", "unit": "requests/s"},
 )
@@ -77,6 +79,7 @@ def _figures(cell: CellResult) -> dict[str, Any]:
         "workload": captions.workload(cell.data),
         "hardware": captions.hardware(cell.hardware),
         "load": describe_load(cell),
+        "task": cell.task,
         "ranked": is_rankable(cell),
         "saturated": has_finding(cell, findings.SATURATED),
         "sloMet": cell.slo_met,
@@ -109,7 +112,8 @@ def _panels(cells: Sequence[CellResult]) -> list[dict[str, Any]]:
         first, device = group[0], device_of(group[0].hardware)
         version = f" ({first.data_digest[:6] or 'imported'})" if names[first.model, first.data, device] > 1 else ""
         unequal = len({cell.gpus for cell in group if is_rankable(cell)}) > 1
-        fair = [each["path"] for each in THROUGHPUTS if each["path"].endswith(PER_GPU) or not unequal]
+        own = paths_for(first.task, (each["path"] for each in THROUGHPUTS if not each["path"].startswith("inputs")))
+        fair = [path for path in own if path.endswith(PER_GPU) or not unequal]
         panels.append(
             {
                 "model": first.model,

@@ -56,7 +56,7 @@ def _detail(cell: CellResult, path: Path, share: float) -> dict[str, Any] | None
         "repeat": f"charts of repeat {trial.repeat + 1}" if len(cell.repeats) > 1 else "",
         "window": trial.window,
         "distributions": _distributions(cell, records),
-        "timeline": _timeline(records, rows),
+        "timeline": _timeline(records, rows) | {"streamed": not cell.task},
         "series": {
             name: _gauge(series, GAUGE_SCALES[name], points, loaded, measured)
             for name, series in trial.series.items()

@@ -5,13 +5,13 @@ from itertools import compress
 
 from reports.analysis.comparability import is_rankable
 from reports.grouping import group_by
-from reports.results import CellResult
+from reports.results import CellResult, throughput
 from reports.store.records import Server
 from reports.text.columns import Column, columns
 from reports.text.formatting import number
 
 FIGURES = columns(
-    *("requests_per_s", "output_tokens_per_s"),
+    *("requests_per_s", "output_tokens_per_s", "inputs_per_s"),
     *("ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50", "tpot_ms.p99", "e2e_ms.p50"),
     *("slo_attainment", "goodput_per_s", "valid_share"),
 )
@@ -38,7 +38,7 @@ def describe(offered: Sequence[Column], cell: CellResult) -> str:
 def busiest(cells: Sequence[CellResult]) -> list[CellResult]:
     """For each engine and workload, the rankable cell with the most output. Idle hardware inflates the others' cost."""
     groups = group_by(filter(is_rankable, cells), lambda cell: (cell.model, cell.data, cell.hardware, cell.label))
-    return [max(group, key=lambda cell: cell.metrics.output_tokens_per_s or 0) for group in groups.values()]
+    return [max(group, key=throughput) for group in groups.values()]
 
 
 def in_reading_order(cells: Sequence[CellResult]) -> list[CellResult]:

@@ -15,7 +15,15 @@ from reports.store.records import Run
 from reports.text.columns import Column
 
 PATHS = (
-    *("output_tokens_per_s", "requests_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50", "tpot_ms.p99"),
+    *(
+        "output_tokens_per_s",
+        "inputs_per_s",
+        "requests_per_s",
+        "ttft_ms.p50",
+        "ttft_ms.p99",
+        "tpot_ms.p50",
+        "tpot_ms.p99",
+    ),
     *("itl_ms.p99", "e2e_ms.p50", "e2e_ms.p99"),
 )
 MOST_POINTS = 12_000

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from reports.analysis.comparability import is_rankable, workload_key
 from reports.analysis.ranking import leads
-from reports.analysis.ranking.leads import LATENCY, THROUGHPUT, Lead, Leaders
+from reports.analysis.ranking.leads import LATENCY, Lead, Leaders
 from reports.grouping import group_by
 from reports.metrics.resources import device_of
-from reports.results import CellResult, value_of
+from reports.results import CellResult, throughput_path, value_of
 from reports.store.records import Finding
 
 MOST_BARS = 8
@@ -50,7 +50,7 @@ def workloads(cells: Sequence[CellResult]) -> list[Workload]:
     for group in group_by(cells, workload_key).values():
         if ranked := list(filter(is_rankable, group)):
             leaders = next(iter(leads.leaders(group)), None)
-            lone = _lone_engine(ranked, THROUGHPUT), _lone_engine(ranked, LATENCY)
+            lone = _lone_engine(ranked, throughput_path(ranked[0])), _lone_engine(ranked, LATENCY)
             where = group[0].model, device_of(group[0].hardware), group[0].data
             found.append(Workload(*where, ranked, *(_leads(leaders, group) if leaders else lone), leaders))
     return found
@@ -78,7 +78,7 @@ def _lone_engine(cells: Sequence[CellResult], path: str) -> Headline | None:
     measured = [cell for cell in cells if value_of(cell, path) is not None]
     if not measured:
         return None
-    best = (max if path == THROUGHPUT else min)(measured, key=lambda cell: value_of(cell, path) or 0)
+    best = (min if path == LATENCY else max)(measured, key=lambda cell: value_of(cell, path) or 0)
     return Headline(
         path, best, None, _bars(measured, path, False) if 1 < len(measured) <= MOST_BARS else [], [], len(measured)
     )

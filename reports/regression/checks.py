@@ -46,6 +46,10 @@ def _answers(before: Sequence[CellResult], after: Sequence[CellResult]) -> Check
     if not any([*ours, *theirs]):
         return Check("not judged", "the answers of {}, because both sides' are empty.")
     rows = agreement([base, new])
+    if new.cell.task and (rows[-1].stands_out or rows[-1].varies):
+        return Check("failed" if rows[-1].stands_out else "warning", f"Different answers from {{}}. {rows[-1].note}")
+    if new.cell.task and rows[-1].score is None:
+        return Check("not judged", "the answers of {}, because the base's make less sense than its own.")
     if any(row.stands_out for row in rows):
         return Check("failed", f"Different answers: {{}} does not answer as the base does. {_example(ours, theirs)}")
     if any(row.varies for row in rows):

@@ -23,7 +23,7 @@ from reports.regression.checks import (
 from reports.regression.matching import Pair, Sides, with_label
 from reports.regression.outcome import DEFAULT_METRICS, Check, Comparison, check_gate, name_cells, vanished_cells
 from reports.regression.significance import Sample, decide
-from reports.results import CellResult, Results, value_of
+from reports.results import CellResult, Results, paths_for, value_of
 
 _WITHHOLDING = (findings.BUFFERED_STREAM, findings.HIDDEN_TOKENS, findings.SHORT_WINDOW, findings.MERGED_READS)
 
@@ -50,7 +50,7 @@ def compare(
         Sample(after, path, _values(before, path), _values(after, path), pairs=repeat_pairs(after, before, path))
         for before, after in pairs
         if before.valid and after.valid
-        for path in metrics
+        for path in paths_for(after.task, metrics)
     ]
     failed_before = {(each.label, each.model) for each in map(sides.as_new, sides.base.failures)}
     failed_jobs = [each for each in sides.new.failures if (each.label, each.model) not in failed_before]
@@ -106,7 +106,8 @@ def _not_judged(
             reasons.append((after, "the speed", "the base is invalid there"))
         elif before.valid and after.valid:
             failed = withheld_since(before, after, metrics)
-            missing = group_by((path for path in metrics if path not in failed), partial(_why_missing, before, after))
+            gated = paths_for(after.task, metrics)
+            missing = group_by((path for path in gated if path not in failed), partial(_why_missing, before, after))
             reasons += [(after, " and ".join(paths), reason) for reason, paths in missing.items() if reason]
     for (what, reason), rows in group_by(reasons, lambda row: row[1:]).items():
         names = name_cells((cell for cell, _, _ in rows), sides.several_models)

@@ -66,6 +66,9 @@ class Records:
     marked: Flags = later_column(unknown=False)  # a marker stood before the user's prompt
     model: Ints = later_column(unknown=UNKNOWN)  # index into Trial.models
     reasoning_tokens: Ints = later_column(unknown=UNKNOWN)  # the part of output_tokens that the server calls reasoning
+    inputs: Ints = later_column(unknown=0)  # the texts that it asks to embed or to rank
+    images: Ints = later_column(unknown=0)
+    likely_input: Ints = later_column(unknown=UNKNOWN)  # our estimate where only the server can count; without images
     # What was streamed, against which the server's counts are checked.
     text_bytes: Ints = later_column(unknown=UNKNOWN)
     reasoning_bytes: Ints = later_column(unknown=UNKNOWN)  # a part of those
@@ -180,7 +183,7 @@ class Server(Struct, frozen=True, kw_only=True):
     details: dict[str, Any] = {}  # image digest, GIL, each device's share
     model: ModelFacts = field(default_factory=ModelFacts)
     answers: list[str] | None = None  # greedy replies to the prompts that every engine gets; None if not asked
-    answers_form: str | None = None  # text or chat: only replies to the same form can be compared
+    answers_form: str | None = None  # text, chat or a task: only replies to the same form can be compared
 
 
 class Client(Struct, frozen=True, kw_only=True):
@@ -254,6 +257,7 @@ class Cell(Struct, kw_only=True):
     search: Annotated[Literal["sweep", "capacity"] | None, Part.SEARCH] = None  # the search that chose this load
     # Set only where it alone tells the cell from another of its run.
     warmup: Annotated[int | None, Part.CONDITIONS | Part.ARRIVALS] = None
+    task: Annotated[Literal["embeddings", "rerank"] | None, Part.WORKLOAD] = None  # None: text is generated
     sampling: Annotated[dict[str, Any], Part.WORKLOAD] = {}  # empty: greedy
     unit: Unit = "requests"  # what rate, concurrency, planned_requests and warmup count; it follows from the data
     named_by_size: bool = False  # set in a report where only its count or duration tells its load from another

@@ -30,6 +30,7 @@ def meaning(cells: Sequence[CellResult]) -> list[str]:
     peaked, reply = _shows_peak(busy), light.metrics.e2e_ms.p50
     tokens = busy.metrics.output_tokens_per_s
     rate = f"{number(tokens)} output tokens/s" if tokens else f"{number(busy.metrics.requests_per_s)} requests/s"
+    rate = f"{number(busy.metrics.inputs_per_s)} inputs/s" if busy.task else rate
     claims = [
         f"answers a request in {_time(reply)}{' at its lightest load' if busy is not light else ''}" if reply else "",
         f"serves up to {rate}" if peaked else "",

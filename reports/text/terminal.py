@@ -12,7 +12,7 @@ from reports.analysis.capacity import is_overloaded_probe
 from reports.analysis.ranking.leads import Leaders, leaders
 from reports.findings import kind_of
 from reports.grouping import group_by
-from reports.results import CellResult, Results, Tuning, value_of
+from reports.results import CellResult, Results, Tuning, paths_for, value_of
 from reports.store.cell_names import describe_cell, describe_load
 from reports.store.records import Finding
 from reports.text import answer, score_tables, tuning
@@ -27,7 +27,7 @@ from reports.text.conclusions import (
 from reports.text.formatting import number, printable
 from reports.text.why import describe_why
 
-_COLUMNS = columns("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50")
+_PATHS = ("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50")
 _SLO_COLUMNS = columns("slo_attainment", "goodput_per_s")
 _COLUMNS_IF_MEASURED = columns("valid_share", "cost_per_million_output_tokens")
 
@@ -83,10 +83,13 @@ def _print_answer(console: Console, found: answer.Answer) -> None:
 def cell_line(cell: CellResult) -> Text:
     """One line about a trial that has just ended."""
     m = cell.metrics
-    figures = (
-        f"{cell.requests.succeeded}/{cell.requests.sent} ok, {number(m.output_tokens_per_s)} tok/s, "
-        f"TTFT {number(m.ttft_ms.p50)} ms, TPOT {number(m.tpot_ms.p50)} ms"
-    )
+    figures = f"{cell.requests.succeeded}/{cell.requests.sent} ok, "
+    if cell.task:
+        figures += f"{number(m.inputs_per_s)} inputs/s, E2E {number(m.e2e_ms.p50)} ms"
+    else:
+        figures += (
+            f"{number(m.output_tokens_per_s)} tok/s, TTFT {number(m.ttft_ms.p50)} ms, TPOT {number(m.tpot_ms.p50)} ms"
+        )
     notes = [finding.code for finding in (*cell.problems, *cell.warnings) if kind_of(finding).in_progress]
     if cell.slo_met is not None:
         notes.insert(0, "SLO met" if cell.slo_met else "SLO missed")
@@ -105,7 +108,8 @@ def new_table() -> Table:
 
 
 def _table(cells: Sequence[CellResult]) -> Table:
-    shown = _COLUMNS + [each for each in _COLUMNS_IF_MEASURED if any(each.value(cell) is not None for cell in cells)]
+    shown = columns(*paths_for(cells[0].task, _PATHS))
+    shown += [each for each in _COLUMNS_IF_MEASURED if any(each.value(cell) is not None for cell in cells)]
     if any(cell.slo_met is not None for cell in cells):
         shown += _SLO_COLUMNS
     table = new_table()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from reports.analysis.ranking.leads import Leaders
 from reports.bottlenecks.separation import Separation, separation
 from reports.grouping import group_by
-from reports.results import Bottleneck, CellResult
+from reports.results import Bottleneck, CellResult, throughput
 from reports.store.cell_names import describe_cell, describe_load
 from reports.text.formatting import counted
 
@@ -30,7 +30,7 @@ class Gap(NamedTuple):
 def limits(cells: Sequence[CellResult]) -> list[Limit]:
     """A light load is left out where the engine was also given a heavier one."""
     by_workload = group_by(cells, lambda cell: (cell.label, cell.model, cell.data, cell.hardware)).values()
-    heaviest = {id(max(same, key=_output)) for same in by_workload}
+    heaviest = {id(max(same, key=throughput)) for same in by_workload}
     found = [
         Limit(cell, cell.bottleneck, 0)
         for cell in cells
@@ -42,11 +42,7 @@ def limits(cells: Sequence[CellResult]) -> list[Limit]:
         return limit.cell.label, limit.cell.model, limit.cell.hardware, limit.bottleneck.code, advice
 
     groups = group_by(found, kind).values()
-    return [max(same, key=lambda limit: _output(limit.cell))._replace(others=len(same) - 1) for same in groups]
-
-
-def _output(cell: CellResult) -> float:
-    return cell.metrics.output_tokens_per_s or 0
+    return [max(same, key=lambda limit: throughput(limit.cell))._replace(others=len(same) - 1) for same in groups]
 
 
 def gaps(leaders: Iterable[Leaders]) -> list[Gap]:

@@ -322,3 +322,29 @@ def test_parsers_are_started_only_for_data_with_tools_and_yield_to_the_users(pla
     assert "parser" not in line(plan(name)) and flags in line(plan(name, **formats))
     own = flags.split()[-2]
     assert f"{own} qwen3" not in line(plan(name, {"args": [f"{own}=mine"]}, **formats)).replace("default", "qwen3")
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "present", "absent"),
+    [
+        ("vllm", {"api": "embeddings"}, "--runner pooling", "prefix-caching"),
+        ("sglang", {"api": "rerank", "model_type": "bert"}, "--disable-radix-cache --chunked-prefill-size -1", "lora"),
+        ("sglang", {"api": "embeddings", "model_type": "qwen3"}, "--is-embedding", "--disable-radix-cache"),
+        ("llamacpp", {"api": "rerank", "context": 600}, "--reranking --batch-size 768 --ubatch-size 768", "--embed"),
+        ("xllm", {"api": "embeddings"}, "--task embed", "overlap"),
+        ("xllm", {"api": "rerank", "model_type": "qwen3"}, "--enable_qwen3_reranker=true", "--task"),
+        ("xllm", {"images": 12}, "--backend vlm --limit_image_per_prompt 12", "--task"),
+    ],
+)
+def test_an_engine_starts_in_the_mode_that_the_requests_need(plan, name, fields, present, absent):
+    assert present in line(plan(name, **fields)) and absent not in line(plan(name, **fields))
+
+
+def test_an_engine_refuses_requests_that_it_cannot_serve(plan):
+    for name, fields in [
+        ("llmeng", {"api": "rerank"}),
+        ("llmeng", {"images": 1}),
+        ("xllm", {"api": "embeddings", "batch": 2}),
+    ]:
+        with pytest.raises(EngineError, match=r"rerank API|no images|batch=1"):
+            plan(name, **fields)

@@ -67,7 +67,7 @@ def test_files_are_found_under_options_and_in_mixes():
         ({"input": [1, 2], "output": 1}, "a list"),
         ({"input": {"mean": 5, "stdev": 1}, "output": 1}, "both a min and a max"),
         ({"input": {"min": 1, "max": 9, "mean": 5}, "output": 1}, "stdev"),
-        ({"input": 5}, "both input and output"),
+        ({"output": 5}, "both input and output"),
         ({"mix": []}, "1 to 100"),
         ({"mix": [{"mix": ["in_out_8_4"]}]}, "another mix"),
         ({"mix": [{"data": "in_out_8_4", "weight": 0}]}, "weight must be"),

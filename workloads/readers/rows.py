@@ -21,5 +21,5 @@ def as_row(value: Any) -> Row:
         return {} if value is None else {"prompt": value}
     row = {normalize_name(name): inner for name, inner in value.items()}
     if isinstance(body := row.get("body"), dict):  # a line of an OpenAI batch file
-        return {"prompt": False} if NOT_GENERATION.search(str(row.get("url"))) else as_row(body)
+        return {"prompt": False, "body": as_row(body)} if NOT_GENERATION.search(str(row.get("url"))) else as_row(body)
     return row

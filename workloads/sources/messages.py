@@ -7,6 +7,7 @@ from workloads.errors import RowError
 from workloads.readers.rows import Row
 from workloads.readers.values import is_missing
 from workloads.request import Request
+from workloads.sources.images import PARTS, read_image
 
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 ROLES |= {"bot": "assistant", "model": "assistant"}
@@ -24,18 +25,21 @@ class SkippedRow(Exception):
     """A row that cannot be sent as it is. The argument is the reason."""
 
 
-def read_message(entry: dict[str, Any], of_agent: bool = False) -> dict[str, Any]:
+def read_message(entry: dict[str, Any], of_agent: bool = False, images: bool = False) -> dict[str, Any]:
     """An agent's message also keeps its reasoning, and a null `content` beside its tool calls."""
     fields = {name.lower(): value for name, value in entry.items() if value is not None}
     role = ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower())
     if role is None:
         raise SkippedRow("a message has an unknown role")
     content = fields.get("content", fields.get("value", ""))
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+    parts = _parts_with_images(content) if images and isinstance(content, list) else None
+    if parts:
+        content = "\n".join(part["text"] for part in parts if "text" in part).strip() or "."
+    elif isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "\n".join(part["text"] for part in content)  # engines would each join the parts their own way
     if not isinstance(content, str):
         raise SkippedRow(NOT_TEXT)
-    message: dict[str, Any] = {"role": role, "content": content}
+    message: dict[str, Any] = {"role": role, "content": content} | ({PARTS: parts} if parts else {})
     message |= {name: fields[name] for name in ("name", "tool_calls", "tool_call_id") if fields.get(name)}
     if of_agent:
         message |= {
@@ -45,6 +49,21 @@ def read_message(entry: dict[str, Any], of_agent: bool = False) -> dict[str, Any
             message["tool_calls"] = _tool_calls(message["tool_calls"])
             message["content"] = None if entry.get("content", "") is None else content
     return message
+
+
+def _parts_with_images(content: list[Any]) -> list[dict[str, Any]] | None:
+    """None unless there are images, and besides them only text."""
+    parts = []
+    for part in content:
+        if image := read_image(part):
+            if not image["image_url"]["url"].lower().startswith(("data:image/", "http://", "https://", "file://")):
+                raise SkippedRow("an image is neither data nor a URL")
+            parts.append(image)
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+        else:
+            return None
+    return parts if any("image_url" in part for part in parts) else None
 
 
 def _tool_calls(calls: Any) -> list[dict[str, Any]]:

@@ -77,6 +77,8 @@ def mix(parts: list[Workload], weights: tuple[float, ...]) -> Workload:
         has_schemas=any(part.has_schemas for part in parts),
         forms=tuple(form for form in parts[0].forms if all(form in part.forms for part in parts)),
         rows=min((source.position(number, part.rows) for number, part in enumerate(parts) if part.rows), default=None),
+        batch=max(part.batch for part in parts),
+        images=max(part.images for part in parts),
         seeded=any(part.seeded for part in parts),
         skipped=dict(sum((Counter(part.skipped) for part in parts), Counter[str]())),
         notes=tuple(f"part {number}: {note}" for number, part in enumerate(parts, 1) for note in part.notes),

@@ -45,7 +45,7 @@ def _read(row: Row, columns: PromptColumns, file: FileData, as_chat: bool, has_t
     system = row.get(columns.system or "")
     opening = [{"role": "system", "content": system}] if isinstance(system, str) and system.strip() else []
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
-        messages = [read_message(entry, has_tools) for entry in value]
+        messages = [read_message(entry, has_tools, images=True) for entry in value]
         if messages and messages[0]["role"] != "system":
             messages = opening + messages
         if columns.prompt in CONVERSATION or file.turns:

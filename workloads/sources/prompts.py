@@ -19,6 +19,7 @@ from workloads.readers.columns import PromptColumns, normalize_name, prompt_colu
 from workloads.readers.formats import read_rows
 from workloads.readers.rows import Row, Rows
 from workloads.request import History, PromptForm, PromptKind, Request, Selection, Session
+from workloads.sources.images import count_images, with_parts
 from workloads.sources.messages import DEFAULT_OUTPUT, SkippedRow, has_schema
 from workloads.sources.prompt_marker import (
     added_to_messages,
@@ -81,15 +82,16 @@ class Prompts:
         exact = form.overhead == self.chat_overhead and not fields
         unknown = max(form.overhead - (self.chat_overhead or 0), 0)
         requests: list[Request] = []
-        history, before = None, 0
+        history, before, images = None, 0, 0
         for sent, length, output in turns:
             think = self.think.sample(f"{selection.key}/{index}/{sent}") if requests else 0.0
             planned = min(shared, length) + extra + unknown if shared else 0
-            tokens, new = length + extra if exact else None, prompt[before:sent]
-            likely = length if fields and self.tokenizer else None
-            requests.append(
-                Request(new, tokens, output, planned, think, is_marked, history=history, likely_tokens=likely, **fields)
-            )
+            images += count_images(prompt[before:sent])
+            new = with_parts(prompt[before:sent], "" if before else mark)
+            tokens = length + extra if exact and not images else None
+            likely = length if (fields or images) and self.tokenizer else None
+            known = {"history": history, "likely_tokens": likely, "images": images, **fields}
+            requests.append(Request(new, tokens, output, planned, think, is_marked, **known))
             history, before = History(history, new), sent
             shared = max(shared or 0, length)
         return tuple(requests)
@@ -127,7 +129,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
     digest.update(b"in order" if file.order == "file" else b"")
     room = marker_room(options.tokenizer)
     skipped: Counter[str] = Counter()
-    is_chat, defaults, longest, has_schemas = options.chat, 0, 0, False
+    is_chat, defaults, longest, has_schemas, images = options.chat, 0, 0, False, 0
     for row in counter.count(_conversations(file, rows, options.chat, seen)):
         if isinstance(row, SkippedRow):
             skipped[str(row)] += 1
@@ -146,6 +148,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         if row.fields:  # a server may write them out at greater length than our copy of the template does
             needed = min(needed + 2 * len(msgspec.json.encode(row.fields)) // BYTES_PER_TOKEN + room, context)
         longest, has_schemas = max(longest, needed), has_schemas or has_schema(row.fields)
+        images = max(images, 0 if isinstance(row.prompt, str) else count_images(row.prompt))
         digest.update(record)
         records.append(record)
         units.append(row.units)
@@ -173,6 +176,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         source=source,
         longest=longest,
         has_schemas=has_schemas,
+        images=images,
         mean_input=float(np.mean(inputs)),
         mean_output=float(np.mean(outputs)),
         mean_turns=len(inputs) / len(records),

@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
 from workloads.definition import MAX_TOKENS, SyntheticData
 from workloads.errors import WorkloadError
 from workloads.request import History, PromptForm, Request, Selection, Session
+from workloads.sources.images import generated_image
 from workloads.tokenizer.template import chat_template
 from workloads.tokenizer.tokens import encode, load_tokenizer
 from workloads.tokenizer.vocabulary import Vocabulary, WordIndices, load_vocabulary
@@ -24,8 +26,8 @@ def open_synthetic(lengths: SyntheticData, options: OpenOptions) -> Workload:
         )
     tokenizer = options.need_tokenizer()
     vocabulary = load_vocabulary(tokenizer)
-    is_chat = lengths.turns.max > 1
-    template = _template_overhead(tokenizer, vocabulary) if is_chat else None
+    is_chat = lengths.turns.max > 1 or bool(lengths.images)
+    template = _template_overhead(tokenizer, vocabulary) if lengths.turns.max > 1 else None
     digest = hashlib.sha256(lengths.fingerprint().encode()).hexdigest()[:16]
     source = Synthetic(lengths, vocabulary, digest, template)
     source.check_input_length(PromptForm("chat", template[0] if template else 0) if is_chat else PromptForm("ids"))
@@ -40,6 +42,7 @@ def open_synthetic(lengths: SyntheticData, options: OpenOptions) -> Workload:
         mean_output=output,
         mean_turns=float(turns.mean()),
         think_s=float(np.quantile(turns, 0.95) - 1) * lengths.think.quantile(0.75),
+        images=lengths.images * int(lengths.turns.max),
         forms=("chat",) if is_chat else ("ids", "text", "chat"),
     )
 
@@ -54,7 +57,29 @@ class Synthetic:
     def sessions(self, form: PromptForm, selection: Selection, warmup: int) -> Callable[[int], Session]:
         self.check_input_length(form)
         key, words_key = f"{selection.key}/{self.salt}", f"{selection.words_key}/{self.salt}"
+        if self.lengths.images:
+            return lambda index: self._with_images(self._session(form, key, words_key, index), f"{words_key}/{index}")
         return lambda index: self._session(form, key, words_key, index)
+
+    def _with_images(self, session: Session, key: str) -> Session:
+        """They follow each of the user's texts, which keeps a shared prefix at the start."""
+        requests: list[Request] = []
+        for turn, request in enumerate(session):
+            *earlier, own = cast(list[dict[str, Any]], request.prompt)
+            images = [
+                generated_image(f"{key}/{turn}/{n}", *self.lengths.image_size) for n in range(self.lengths.images)
+            ]
+            requests.append(
+                replace(
+                    request,
+                    prompt=[*earlier, own | {"content": [{"type": "text", "text": own["content"]}, *images]}],
+                    input_tokens=None,
+                    likely_tokens=request.input_tokens,
+                    images=len(images) * (turn + 1),
+                    history=History(requests[-1].history, requests[-1].prompt) if requests else None,
+                )
+            )
+        return tuple(requests)
 
     def check_input_length(self, form: PromptForm) -> None:
         added = self.vocabulary.added(form)

@@ -23,7 +23,7 @@ from harness.search.capacity import MAX_PROBES
 from harness.search.sweep import DEFAULT_RATES, SWEEP_POINTS
 from harness.suite.loads import DEFAULT_DURATION_S, Step, least_seconds, to_load
 from reports.store.records import ModelFacts
-from workloads.definition import Definition, SyntheticData
+from workloads.definition import BatchData, Definition, SyntheticData
 
 DOWNLOAD_S = 1800
 AROUND_A_CELL_S = 900  # the warm-up, and the drain after the window
@@ -86,7 +86,9 @@ def _cell_seconds(job: Job, data: Definition, step: Step) -> list[float]:
     """The time allowed for each cell that the step can come to."""
     # Sessions warm up for their think time, and the load is held for as long again. A file's turns are not known here.
     pauses = 2 * max(
-        p.think.quantile(0.75) * (p.turns.max if isinstance(p, SyntheticData) else p.turns or 10) if p.think else 0
+        p.think.quantile(0.75) * (p.turns.max if isinstance(p, SyntheticData) else p.turns or 10)
+        if not isinstance(p, BatchData) and p.think
+        else 0
         for p in data.parts
     )
     if step.is_search:

@@ -54,7 +54,9 @@ def _fields(target: Target, protocol: Protocol, request: Request) -> dict[str, A
 
 
 def _turn(protocol: Protocol, request: Request, body: bytes) -> Turn:
-    return Turn(protocol.name, body, request.output_tokens, request.think_s, request.has_schema)
+    return Turn(
+        protocol.name, body, request.output_tokens or len(request.documents), request.think_s, request.has_schema
+    )
 
 
 class _NotInPieces(Exception):

@@ -36,6 +36,8 @@ _COUNTS = {
     **dict.fromkeys(("warmup", "planned_cached", "marked", "estimated", "event_count"), 0),
     "opens_with_call": 0,
     **dict.fromkeys(("tool_call", "json_reply", "likely_input"), UNKNOWN),
+    "inputs": 0,
+    "images": 0,
     "first_event": 0,  # events are stored in the order in which requests end
     "session": UNKNOWN,
     "opens": UNKNOWN,  # the session whose first turn it is
@@ -87,6 +89,8 @@ class Recorder:
                 asked_output=request.output_tokens,
                 planned_cached=request.shared_tokens,
                 marked=request.marked,
+                inputs=len(request.documents),
+                images=request.images,
                 tool_call=Check.NOT_COUNTED if request.offers_tools else UNKNOWN,
                 json_reply=Check.NOT_COUNTED if request.asks_for_json else UNKNOWN,
                 likely_input=request.likely_tokens or UNKNOWN,
@@ -186,8 +190,9 @@ class Recorder:
         times = {name: np.array(column, np.float64)[kept] for name, column in self._times.items()}
         counts = {name: np.array(column, np.int64)[kept] for name, column in self._counts.items() if name != "opens"}
         # What a server counts beyond our estimate is its own text around the messages, which every request may share.
-        likely, planned = counts.pop("likely_input"), counts["planned_cached"]
-        planned += np.where((likely != UNKNOWN) & (planned > 0), np.maximum(counts["input_tokens"] - likely, 0), 0)
+        likely, planned = counts["likely_input"], counts["planned_cached"]
+        shares_more = (likely != UNKNOWN) & (planned > 0) & (counts["images"] == 0)
+        planned += np.where(shares_more, np.maximum(counts["input_tokens"] - likely, 0), 0)
         arrived = np.frombuffer(self._events, np.float64)
         events, end = np.empty(len(arrived)), 0
         for first, count in zip(counts.pop("first_event").tolist(), counts["event_count"].tolist(), strict=True):

@@ -5,16 +5,16 @@ Workers import this package, so it must import nothing heavy.
 
 from typing import TYPE_CHECKING, Literal
 
-from harness.loadgen.protocols import chat, completions, messages, responses
+from harness.loadgen.protocols import chat, completions, embeddings, messages, rerank, responses
 from harness.loadgen.protocols.base import Protocol
 
 PROTOCOLS: dict[str, Protocol] = {
-    each.PROTOCOL.name: each.PROTOCOL for each in (completions, chat, responses, messages)
+    each.PROTOCOL.name: each.PROTOCOL for each in (completions, chat, responses, messages, embeddings, rerank)
 }
 DEFAULT_APIS = ("completions", "chat")  # those that a server is tried on if no API is named
 
 if TYPE_CHECKING:
-    from workloads.request import PromptKind
+    from workloads.request import PromptKind, Task
 
     ApiName = str
 else:
@@ -29,3 +29,8 @@ def forms_of(api: ApiName | None) -> "tuple[PromptKind, ...]":
 def protocol_for(api: ApiName | None, form: "PromptKind") -> Protocol:
     """The named API's protocol. With None, the first in the table that carries prompts of this form."""
     return PROTOCOLS[api] if api else next(each for each in PROTOCOLS.values() if form in each.forms)
+
+
+def task_of(api: ApiName | None) -> "Task | None":
+    """None for an API that generates text."""
+    return PROTOCOLS[api].task if api else None

@@ -12,7 +12,7 @@ import httptools
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from workloads.request import PromptKind, Request
+    from workloads.request import PromptKind, Request, Task
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _KEPT_BYTES = 8000
@@ -30,6 +30,7 @@ class Protocol(Struct, frozen=True, kw_only=True):
     optional_fields: dict[str, Any] = {}  # sent unless the server rejects them, such as those that ask for usage
     length_fields: tuple[str, ...] = ("max_tokens",)  # the names that servers have for the limit on a reply's length
     forces_length: bool = True  # some of its servers can be told to go on past the end of the text
+    task: "Task | None" = None  # None: it generates text
     reader: "type[ReplyReader]"
 
 
@@ -72,7 +73,7 @@ class ReplyReader:
     ACCEPTS = "application/json"
 
     def __init__(self, asked_tokens: int) -> None:
-        self.asked_tokens = asked_tokens
+        self.asked_tokens = asked_tokens  # where nothing is generated, the results that are due
         self.arrived = 0.0  # when the bytes now being read arrived
         self.times = array("d")  # when each event with generated output arrived; a success has at least one
         self.text = bytearray()  # all that was generated: reasoning, answer and tool calls
@@ -95,6 +96,10 @@ class ReplyReader:
     def end_body(self, error_if_incomplete: str) -> None:
         """Called when no more of the body will come. It must call `finish`."""
         raise NotImplementedError
+
+    def vectors(self) -> list[list[float]]:
+        """The numbers that a success holds for each input of a batch. Never called in the timed loop."""
+        return []
 
     def progressed_at(self) -> float | None:
         """When the latest token arrived."""

@@ -11,6 +11,7 @@ from engines import catalog, redact
 from engines.spec import Engine
 from harness.backends import backend_for
 from harness.errors import InputError
+from harness.loadgen.protocols import task_of
 from harness.plan.api_keys import check_keys_are_set
 from harness.plan.grid import expand_engines
 from harness.plan.planner import Plan, make_plan
@@ -25,6 +26,7 @@ from harness.suite.spec import Entry, Suite
 from reports.analysis.objective import CAPACITY
 from reports.grouping import listed
 from reports.regression.outcome import DEFAULT_METRICS
+from reports.results import paths_for
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,8 @@ def _metrics(asked: Suite) -> list[str]:
     for metric in asked.metric:
         check_objective(metric, asked, "metric")
     searches_capacity = any(load.rate_type[0] == CAPACITY for load in load_specs(asked))
-    return [*dict.fromkeys(asked.metric or ([CAPACITY] if searches_capacity else DEFAULT_METRICS))]
+    usual = [CAPACITY] if searches_capacity else paths_for(task_of(asked.api), DEFAULT_METRICS)
+    return [*dict.fromkeys(asked.metric or usual)]
 
 
 def _rules(asked: Suite) -> Rules:

@@ -29,7 +29,7 @@ from reports.store.study_folder import Attempt
 from reports.text.formatting import counted
 from reports.text.tuning import describe_settings
 
-THROUGHPUTS = ("requests_per_s", "output_tokens_per_s", "total_tokens_per_s")
+THROUGHPUTS = ("requests_per_s", "output_tokens_per_s", "total_tokens_per_s", "inputs_per_s")
 
 
 def tune(suite: Suite, command: str, out: Path, console: Console, *, resume: bool, track: str | None = None) -> Results:

@@ -22,10 +22,10 @@ from reports.grouping import group_by, listed
 from reports.metrics.intervals import single_start
 from reports.metrics.ratios import cell_log_ratio
 from reports.metrics.resources import device_of
-from reports.results import HIGHER_IS_BETTER, CellResult, Certainty, value_of
+from reports.results import HIGHER_IS_BETTER, CellResult, Certainty, throughput_path, value_of
 
 LATENCY = "e2e_ms.p50"
-THROUGHPUT = "output_tokens_per_s"
+THROUGHPUTS = ("output_tokens_per_s", "inputs_per_s")  # a cell has one of the two
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Leaders:
     data: str
     hardware: str  # the kind of device, without a count
     latency: Lead | None  # median E2E, under the lightest load that two unsaturated cells share
-    throughput: Lead | None  # output tokens/s, under a throughput load, or else the load that drew the most
+    throughput: Lead | None  # output tokens/s or inputs/s, under a throughput load, or else the load that drew the most
     notes: list[str]  # sentences: why a lead is missing, or what to bear in mind
 
 
@@ -70,7 +70,8 @@ def leaders(cells: Iterable[CellResult]) -> list[Leaders]:
             continue
         same_load = comparison_groups(rankable)
         same_work = [part for group in same_load for part in split_by_work(group)]
-        latency, throughput = (deciding_lead(contests(same_work, path), path) for path in (LATENCY, THROUGHPUT))
+        paths = LATENCY, throughput_path(rankable[0])
+        latency, throughput = (deciding_lead(contests(same_work, path), path) for path in paths)
         notes = []
         if len(same_work) > len(same_load):
             notes.append("Cells that did unequal work are not ranked against each other.")
@@ -108,7 +109,7 @@ def leaders(cells: Iterable[CellResult]) -> list[Leaders]:
 
 
 def contests(same_work: Sequence[Sequence[CellResult]], path: str) -> list[list[CellResult]]:
-    """From groups of cells that did the same work, those that can be ranked on LATENCY or on THROUGHPUT."""
+    """From groups of cells that did the same work, those that can be ranked on LATENCY or on a throughput."""
     if path == LATENCY:
         kept_up = ([cell for cell in group if not has_finding(cell, findings.SATURATED)] for group in same_work)
         groups: list[Sequence[CellResult]] = [
@@ -150,7 +151,7 @@ def ratio(cell: CellResult, baseline: CellResult, path: str) -> Ratio | None:
 def _has_steady(cell: CellResult, path: str) -> bool:
     """False for a latency that grows with the run's length, and for a tail beyond which no request lies."""
     tail = re.search(r"\.p(9\d)$", path)
-    if tail and not path.startswith("itl") and cell.metrics.ttft_ms.n * (100 - int(tail[1])) < 100:
+    if tail and not path.startswith("itl") and cell.metrics.e2e_ms.n * (100 - int(tail[1])) < 100:
         return False
     return not (path.startswith(("ttft", "e2e")) and has_finding(cell, findings.SATURATED))
 
@@ -159,7 +160,7 @@ def _measured_ratio(cell: CellResult, baseline: CellResult, path: str) -> Ratio 
     per_gpu = cell.gpus != baseline.gpus
     if not comparable(cell, baseline) or (per_gpu and not (path.endswith("_per_s") and cell.gpus and baseline.gpus)):
         return None
-    if path.endswith(("tokens_per_s", "requests_per_s")) and not (
+    if path.endswith(("tokens_per_s", "requests_per_s", "inputs_per_s")) and not (
         shows_throughput(cell) and shows_throughput(baseline)
     ):
         return None
@@ -222,4 +223,4 @@ def _latency_preference(lead: Lead) -> tuple[float, ...]:
 def _throughput_preference(lead: Lead) -> tuple[float, ...]:
     """The highest is shown: real engines first, then a throughput load, then the most output."""
     best = lead.ranked[0]
-    return -len(substitutes(best)), best.rate_type == "throughput", value_of(best, THROUGHPUT) or 0, len(lead.ranked)
+    return -len(substitutes(best)), best.rate_type == "throughput", value_of(best, lead.path) or 0, len(lead.ranked)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from reports.analysis.comparability import comparison_groups, split_by_work, substitutes, workload_key
 from reports.analysis.ranking.caveats import finding_notes, precision_notes, unequal_precisions
 from reports.analysis.ranking.confounders import doubt
-from reports.analysis.ranking.leads import LATENCY, THROUGHPUT, Lead, certainty, contests, deciding_lead
+from reports.analysis.ranking.leads import LATENCY, THROUGHPUTS, Lead, certainty, contests, deciding_lead
 from reports.errors import ReportError
 from reports.grouping import group_by, listed
 from reports.metrics.intervals import single_start
@@ -48,7 +48,7 @@ def standings(results: Results) -> list[Standing]:
         cells = [cell for group in groups for cell in group]
         order = _in_order(cells, places, chosen)
         wanted = next(iter(order)) if any(_is_named(chosen, cell) for cell in cells) else None
-        for path in (THROUGHPUT, LATENCY):
+        for path in (*THROUGHPUTS, LATENCY):
             shared = _shared_workloads(contests(groups, path), path, order, wanted)
             found += [_standing(leads, order, chosen) for leads in shared]
     return found

@@ -22,11 +22,11 @@ function drawDistributions(cell, color) {
   }
 }
 
-function drawTimeline({ number, due, sent, first, ended, kind, total }, colour, xaxis, shapes) {
+function drawTimeline({ number, due, sent, first, ended, kind, total, streamed }, colour, xaxis, shapes) {
   const width = Math.max(1, Math.min(12, 190 / number.length));
   const phases = [
     ["Due, not yet sent", "ink", "measured", due, sent],
-    ["Waiting for the first token", "waiting", "measured", sent, first],
+    streamed ? ["Waiting for the first token", "waiting", "measured", sent, first] : ["Waiting for the reply", colour, "measured", sent, first],
     ["Generating", colour, "measured", first, ended],
     ["Warm-up", "warm-up", "warm-up", due, ended],
     ["Failed or unfinished", "bad", "failed", due, ended],
@@ -86,7 +86,7 @@ function drawCell() {
   const several = (field) => cells.some((cell) => cell[field] !== cells[0][field]);
   const fields = ["model", "hardware"].filter(several);
   const title = (cell) => [data.styles[cell.style].label, cell.workload, cell.load, ...fields.map((field) => cell[field])].join(" · ");
-  const busiest = highest(cells, (cell) => Boolean(cell.detail) * cell.ranked * figureOf(cell, "output_tokens_per_s"));
+  const busiest = highest(cells, (cell) => Boolean(cell.detail) * cell.ranked * throughputOf(cell));
   const id = choose("cell", cells.map((cell) => [cell.id, title(cell)]), busiest.id);
   const cell = cells.find((cell) => cell.id === id);
   const { colour } = data.styles[cell.style];

@@ -79,6 +79,7 @@ const tagsOf = (cell) =>
   cell.tags.flatMap((tag) => [" ", element("span", { className: `tag ${tag === "invalid" ? "bad" : "warn"}` }, tag)]);
 
 const figureOf = (cell, path) => cell.figures[data.paths.indexOf(path)] ?? null;
+const throughputOf = (cell) => figureOf(cell, cell.task ? "inputs_per_s" : "output_tokens_per_s");
 const intervalOf = (cell, path) => cell.intervals[data.paths.indexOf(path)] ?? null;
 
 function format(value) {

@@ -131,7 +131,7 @@ function drawBestRates(cells, limits) {
     const columns = best
       ? [
           element("td", { className: "number" }, format(rate(best))),
-          element("td", { className: "number" }, format(figureOf(best, "output_tokens_per_s"))),
+          element("td", { className: "number" }, format(throughputOf(best))),
           element("td", {}, best.load, ...tagsOf(best)),
           element("td", { className: "number" }, `${passing.length} of ${own.length - unjudged}`, unjudged ? element("small", {}, `${unjudged} not judged`) : ""),
         ]

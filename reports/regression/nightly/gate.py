@@ -17,7 +17,7 @@ from reports.regression.nightly.references import check_servers, check_slos, sto
 from reports.regression.nightly.windows import Outcome, judge_metrics
 from reports.regression.outcome import DEFAULT_METRICS, Check, Comparison, name_cells, vanished_cells
 from reports.regression.significance import Change
-from reports.results import HIGHER_IS_BETTER, CellResult, Results, value_of
+from reports.results import HIGHER_IS_BETTER, CellResult, Results, paths_for, value_of
 from reports.store.identity import cell_key
 from reports.store.records import Part
 
@@ -44,7 +44,7 @@ def judge_night(earlier: Sequence[Night], results: Results, threshold: float) ->
     metrics, unjudged = [], []
     for past, cell in alike:
         reasons = {}
-        for path in DEFAULT_METRICS:
+        for path in paths_for(cell.task, DEFAULT_METRICS):
             baseline = baseline_of(_points(past, path), threshold)
             if cell.valid and baseline.points and (tonight := _point(cell, path)):
                 metrics.append(_Metric(cell, path, baseline, tonight))
@@ -162,7 +162,7 @@ def _why_not_judged(cell: CellResult, path: str, past: Past, anywhere: Past) -> 
 
 
 def _warnings(results: Results, metrics: Sequence[_Metric]) -> Iterator[str]:
-    if len(metrics) < (total := len(results.cells) * len(DEFAULT_METRICS)):
+    if len(metrics) < (total := sum(len(paths_for(cell.task, DEFAULT_METRICS)) for cell in results.cells)):
         yield f"{len(metrics)} of {total} metrics were judged."
     if short := sum(max(len(each.baseline.points), len(each.baseline.replaced)) < 3 for each in metrics):
         yield f"{short} of {total} metrics have a baseline of under three nights, so only a large change stands out."

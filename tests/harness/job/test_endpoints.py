@@ -93,3 +93,30 @@ def test_a_prompt_of_unknown_length_is_charged_generously_and_one_host_has_one_b
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize("api", ["embeddings", "rerank"])
+def test_batches_have_their_own_figures_ranking_and_agreement(harness, sim, api):
+    flags = {"a": "--ttft-ms 2", "b": "--ttft-ms 30", "odd": "--reply other"}
+    urls = [f"--url={name}={sim(f'{own} --itl-ms 0 --log {name}')}" for name, own in flags.items()]
+    output = harness.run(f"--api {api} --data input=16:batch=4 --concurrency 2 --requests 10 --warmup 0", *urls)
+    for cell in harness.cells:
+        metrics = cell["metrics"]
+        assert cell["valid"] and cell["tokens"]["input"] == 40 * (32 if api == "rerank" else 16)
+        assert metrics["inputs_per_s"] == pytest.approx(4 * metrics["requests_per_s"]) and metrics["e2e_ms"]["n"] == 10
+        assert {
+            metrics["output_tokens_per_s"],
+            *(metrics[f"{name}_ms"]["p50"] for name in ("ttft", "tpot", "itl")),
+        } == {None}
+    assert {line["path"] for line in logged(harness, "a")} == {f"/v1/{api}"}
+    assert [each["label"] for each in harness.results["agreement"] if each["score"] < 1] == ["odd"]
+    assert [row["label"] for row in harness.results["standings"][0]["rows"]][-1] == "b"
+    assert "inputs/s" in output and "TTFT" not in output
+
+
+def test_a_server_that_counts_no_image_is_not_ranked(harness, sim):
+    urls = f"--url sees={sim('--log sees')} --url blind={sim('--log blind --image-tokens 0')}"
+    harness.run(f"{urls} --data in_out_48_8:images=2:image_size=32x32 --requests 2 --warmup 0")
+    assert harness.bodies("sees")[-2:] == harness.bodies("blind")[-2:]
+    assert [cell["tokens"]["input"] for cell in harness.cells] == [2 * (48 + 128), 2 * 48]
+    assert ["images_uncounted" in harness.codes(cell, "warnings") for cell in harness.cells] == [False, True]

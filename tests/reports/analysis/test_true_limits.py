@@ -3,7 +3,7 @@
 import pytest
 
 from reports.analysis.capacity import capacities
-from reports.analysis.ranking.leads import THROUGHPUT, ratio
+from reports.analysis.ranking.leads import ratio
 from reports.store.records import Finding
 from reports.text.conclusions import describe_capacity
 
@@ -29,8 +29,8 @@ def test_the_harnesss_batch_size_gives_no_rival_a_lead(make, size, header, limit
     held = make.cell(in_batches(make, size), server=CAP_OF_FOUR, **header)
     assert ("batch_limited" in make.codes(held.warnings)) == limited
     faster, slower = (make.cell(in_batches(make, 16, gap), label="b") for gap in (0.005, 0.1))
-    assert ratio(faster, held, THROUGHPUT).verdict == ("too close to call" if limited else "one repeat")
-    assert ratio(held, slower, THROUGHPUT).verdict == "one repeat"
+    assert ratio(faster, held, "output_tokens_per_s").verdict == ("too close to call" if limited else "one repeat")
+    assert ratio(held, slower, "output_tokens_per_s").verdict == "one repeat"
 
 
 @pytest.mark.parametrize(("tpot", "answer"), [("30ms", "at least 1 requests/s. At 9"), ("7ms", "between 1 and 9")])

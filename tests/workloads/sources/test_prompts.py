@@ -85,7 +85,7 @@ def test_unusable_rows_are_counted_by_reason(write, tokenizer):
         sharegpt("half \ud83d", "ok"),
         {"conversations": [user("a"), user("b")]},
         {"conversations": [{"from": "narrator", "value": "a"}]},
-        {"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])]},
+        {"messages": [user([{"type": "input_audio", "input_audio": {"data": ""}}])]},
         {"url": "/v1/embeddings", "body": {"input": "a"}},
         {"messages": [user("a")], "tools": [{"type": "function"}]},
         {"messages": [user("a")], "max_tokens": 0},
