@@ -29,7 +29,7 @@ def check_lengths(trial: Trial, records: Records) -> Iterator[Finding | Tolerate
         yield _natural_lengths(records, output)
     if trial.natural_lengths or not trial.cell.ignore_eos:
         remedy = "The engine must honour max_tokens; check its version."
-    may_end = records.free_length | (not trial.cell.ignore_eos)
+    may_end = records.free_length | (trial.natural_lengths or not trial.cell.ignore_eos)
     asked_output = np.where(may_end, np.minimum(asked_output, output), asked_output)
     yield from _wrong_length(records, "output", output, asked_output, 0, remedy)
     # Text may gain or lose a token where it meets a template.
