@@ -25,7 +25,7 @@ MAX_FILES = 100_000
 _CONTAINERS = ("resourcespans", "scopespans", "instrumentationlibraryspans", "batches")
 _SIGNS = (
     (r'"resource_?spans"\s*:\s*\[',),
-    (r'"spans"\s*:\s*\[', r'"(gen_ai\.[\w.]+|span_?id)"\s*:'),
+    (r'"spans"\s*:\s*\[', r'"(gen_ai\.[\w.]+|trace_?id)"\s*:'),
     (r'"requests"\s*:\s*\[', r'"(in|hash_id_scope|tool_tokens)"\s*:'),
     (r'"requests"\s*:\s*\[', r'"block_size"\s*:', r'"(api_time|subagent|agent_id)"'),
 )

@@ -47,7 +47,7 @@ def nested_values(
     def walk(depth: int) -> Iterator[tuple[int, str, Any]]:
         line, rest = cursor.line, {}
         if cursor.peek() != "{" or depth > MAX_NESTING:
-            raise cursor.fault("an object in braces should start here.")
+            raise cursor.fault("not valid JSON for a trace (an object in braces should start here).")
         for _ in cursor.members("}"):
             if cursor.peek() != '"' or not isinstance(key := cursor.value(), str) or cursor.peek() != ":":
                 raise cursor.fault("not valid JSON (a name in quotes and a colon are missing). Is the file cut short?")
@@ -120,7 +120,7 @@ class _Cursor:
             except ValueError:
                 raise self.fault("a number has thousands of digits.") from None
         opened = self._buffer.count("[", self._position, end) + self._buffer.count("{", self._position, end)
-        if opened > MAX_NESTING and _nesting(value) > MAX_NESTING:
+        if opened > MAX_NESTING and nesting(value) > MAX_NESTING:
             raise self._too_deep()
         self._advance(end)
         return value
@@ -159,7 +159,7 @@ class _Cursor:
         return bool(more)
 
 
-def _nesting(value: Any) -> int:
+def nesting(value: Any) -> int:
     depth, level = 0, [value]
     while level := [inner for inner in level if isinstance(inner, list | dict)]:
         depth += 1

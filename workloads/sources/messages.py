@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from workloads.errors import RowError
+from workloads.readers.json_stream import MAX_NESTING, nesting
 from workloads.readers.rows import Row
 from workloads.readers.values import is_missing
 from workloads.request import Request
@@ -88,6 +89,8 @@ def json_cell(value: Any, name: str) -> Any:
             value = json.loads(value)
         except (ValueError, RecursionError):
             raise RowError(f"{name} is not valid JSON.") from None
+        if nesting(value) > MAX_NESTING:
+            raise RowError(f"{name} is nested deeper than the limit of {MAX_NESTING} levels.")
     return None if is_missing(value) else value or None
 
 
@@ -97,7 +100,8 @@ def read_chat_fields(row: Row) -> ChatFields:
         if not isinstance(tools, list):
             raise SkippedRow("tools is not a list")
         fields["tools"] = [_tool(each) for each in tools]
-        if choice := json_cell(row.get("toolchoice"), "tool_choice"):
+        choice = row.get("toolchoice")
+        if choice := choice if choice == "none" else json_cell(choice, "tool_choice"):  # which takes "none" for empty
             if choice not in ("auto", "none", "required") and not isinstance(choice, dict):
                 raise SkippedRow("an unknown tool_choice")
             fields["tool_choice"] = choice

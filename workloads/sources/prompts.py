@@ -70,7 +70,7 @@ class Prompts:
         if isinstance(prompt, str):
             return (self._plain(form, row, mark, prompt, turns[0][2], shared),)
         extra = len(mark)
-        fields = marked_fields(self.tokenizer, mark, prompt[0]["role"], more[0]) if more else {}
+        fields = marked_fields(self.tokenizer, mark, prompt[0]["role"], msgspec.json.decode(more[0])) if more else {}
         if mark:
             if self.tokenizer and fields:
                 extra = 2 * marker_room(self.tokenizer)
@@ -144,9 +144,10 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
             continue
         is_chat = not isinstance(row.prompt, str)
         defaults += row.defaults
-        record = msgspec.msgpack.encode((row.prompt, turns, *([row.fields] if row.fields else [])))
+        fields = msgspec.json.encode(row.fields)  # MessagePack could not hold a schema's numbers beyond 64 bits
+        record = msgspec.msgpack.encode((row.prompt, turns, fields) if row.fields else (row.prompt, turns))
         if row.fields:  # a server may write them out at greater length than our copy of the template does
-            needed = min(needed + 2 * len(msgspec.json.encode(row.fields)) // BYTES_PER_TOKEN + room, context)
+            needed = min(needed + 2 * len(fields) // BYTES_PER_TOKEN + room, context)
         longest, has_schemas = max(longest, needed), has_schemas or has_schema(row.fields)
         images = max(images, 0 if isinstance(row.prompt, str) else count_images(row.prompt))
         digest.update(record)

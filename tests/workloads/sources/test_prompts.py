@@ -218,3 +218,16 @@ def test_tools_schemas_calls_and_results_are_sent_as_the_row_has_them(write, sen
     assert (structured.prompt, structured.chat_fields) == ([user("b")], {"response_format": schema})
     assert (structured.output_tokens, structured.input_tokens, plain.chat_fields) == (256, None, {})
     assert [len(r.prompt) for r in sent(f"{path}:turns=20:rows=1")] == list(range(1, 22, 2))
+
+
+def test_a_choice_of_none_and_a_schemas_large_numbers_are_kept(write, sent):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"maximum": 10**30}}}]
+    (request,) = sent(write("p.jsonl", [{"prompt": "a", "tools": json.dumps(tools), "tool_choice": "none"}]))
+    assert request.chat_fields == {"tools": tools, "tool_choice": "none"}
+    with pytest.raises(WorkloadError, match="line 1: tools is nested deeper"):
+        sent(write("p.jsonl", [{"prompt": "a", "tools": "[" * 500 + "]" * 500}]))
+
+
+def test_prompts_with_the_columns_of_an_agents_log_stay_prompts(write, sent):
+    row = {"text": "a b", "conversation_id": 1, "role": "user", "attributes": {}, "start_time": 0}
+    assert sent(write("p.jsonl", [row]), kind="text")[0].prompt == "a b"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from workloads.definition import FileData
 from workloads.errors import RowError, at_line
+from workloads.readers.columns import prompt_columns
 from workloads.readers.rows import Row, Rows
 from workloads.readers.values import is_missing, non_negative
 from workloads.sources.agents.logs import NO_PART, Call, Log, open_logs
@@ -38,7 +39,8 @@ class _Entry(NamedTuple):
 
 
 def recognise(row: Row, file: FileData) -> Callable[[Rows, OpenOptions], Workload] | None:
-    return partial(open_mlperf, file) if {"conversationid", "role"} <= row.keys() and not file.column else None
+    is_message = {"conversationid", "role"} <= row.keys() and not (file.column or file.input_column)
+    return partial(open_mlperf, file) if is_message and not prompt_columns(row, file) else None
 
 
 def open_mlperf(file: FileData, rows: Rows, options: OpenOptions) -> Workload:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 from workloads.definition import FileData
 from workloads.errors import RowError, WorkloadError, at_line
 from workloads.readers.agent_format import FILE, SPAN
+from workloads.readers.columns import prompt_columns, trace_columns
 from workloads.readers.rows import Row, Rows
 from workloads.readers.values import non_negative, token_count
 from workloads.sources.agents import blocks
@@ -20,6 +21,7 @@ from workloads.sources.messages import SkippedRow
 from workloads.workload import EMPTY, OpenOptions, Workload
 
 MODEL_CALLS = ("chat", "text_completion", "generate_content")
+OTHER_OPERATIONS = ("embeddings", "retrieval", "execute_tool", "create_agent", "invoke_agent", "invoke_workflow")
 NO_MESSAGES = "no messages were recorded"
 NOT_A_CALL = "not a model call"
 _INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
@@ -36,8 +38,9 @@ class _ModelCall(NamedTuple):
 
 
 def recognise(row: Row, file: FileData) -> Callable[[Rows, OpenOptions], Workload] | None:
-    is_span = SPAN in row or ("attributes" in row and not {"starttime", "starttimeunixnano"}.isdisjoint(row))
-    return partial(open_spans, file) if is_span and not (file.column or file.input_column) else None
+    is_like_a_span = "attributes" in row and not {"starttime", "starttimeunixnano"}.isdisjoint(row)
+    is_span = SPAN in row or (is_like_a_span and not (prompt_columns(row, file) or trace_columns(row, file)))
+    return partial(open_spans, file) if is_span else None
 
 
 def open_spans(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
@@ -65,7 +68,7 @@ def open_spans(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         except RowError as error:
             raise at_line(row.get(FILE, file.path), line, error) from None
     if not calls and skipped.keys() == {NOT_A_CALL}:
-        raise WorkloadError(f"{file.path} has no span with gen_ai.input.messages or gen_ai.usage.input_tokens.")
+        raise WorkloadError(f"{file.path} has no model call: no chat span with gen_ai.input.messages or gen_ai.usage.*.")
     with_text = [each for each in calls if isinstance(each.call, Call)]
     if with_text or not calls:
         skipped[NO_MESSAGES] += len(calls) - len(with_text)
@@ -82,9 +85,9 @@ def _call(row: Row, attributes: Attributes, log: Log) -> Call | blocks.Call:
         counts = (token_count(attributes.get(name)) for name in names)
         return next((each for each in counts if each is not None and each > 0), None)
 
-    operation = attributes.get("gen_ai.operation.name")
+    operation = str(attributes.get("gen_ai.operation.name")).strip().lower()
     has_input = any(name in attributes for name in ("gen_ai.input.messages", *_INPUT_TOKENS))
-    if not (operation in MODEL_CALLS or (operation is None and has_input)):
+    if not (operation in MODEL_CALLS or (has_input and operation not in OTHER_OPERATIONS)):
         raise SkippedRow(NOT_A_CALL)
     status = row["status"] if isinstance(row.get("status"), dict) else {}
     if str(status.get("code") or status.get("status_code")).upper().endswith(("2", "ERROR")):
