@@ -153,7 +153,8 @@ class StreamReader(ReplyReader):
         tokens = self.output_tokens or 0
         if not self.times:
             too_few = tokens == self.asked_tokens <= _CHARACTER_TOKENS
-            return self.finish_reason == "length" and (too_few or bool(self.reasoning_tokens))
+            held_by_parser = self.kept is not None and tokens > 0  # a tool call that its limit cut off
+            return self.finish_reason == "length" and (too_few or held_by_parser or bool(self.reasoning_tokens))
         # Each event and each word is at least one token.
         return finished_at > self.times[-1] and tokens > len(self.times) and tokens > len(self.text.split())
 

@@ -7,6 +7,7 @@ import pytest
 from harness.loadgen import checker
 from harness.loadgen.checker import Checker, check_json, check_tool_calls
 from harness.loadgen.parent.replies import ReplyChecks
+from harness.loadgen.protocols import PROTOCOLS
 from harness.loadgen.protocols.base import KeptReply
 from workloads.request import Request
 
@@ -98,3 +99,13 @@ def test_the_measured_replies_are_checked_in_a_process_and_counted_by_reason():
     checked = checks.run([True, False, False, False])
     assert {row: each.tool_call.is_valid for row, each in checked.items()} == {1: True, 2: False, 3: False}
     assert (checks.faults, checks.unchecked) == ({"the arguments break their schema": 2}, {})
+
+
+def test_a_call_that_a_parser_held_until_its_limit_is_an_invalid_reply_and_no_failed_request(verdict):
+    reader = PROTOCOLS["chat"].reader(20)
+    reader.kept = KeptReply()
+    end = {"choices": [{"delta": {}, "finish_reason": "length"}], "usage": {"completion_tokens": 20}}
+    reader.feed(f"HTTP/1.1 200 OK\r\n\r\ndata: {json.dumps(end)}\n\ndata: [DONE]\n\n".encode(), 1.0)
+    assert (reader.done, reader.error, list(reader.times)) == (True, None, [1.0])
+    fields = {"tools": TOOLS, "tool_choice": "required"}
+    assert verdict(check_tool_calls, fields, reader.kept) == (False, "cut off at the length limit")

@@ -68,7 +68,9 @@ def open_spans(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         except RowError as error:
             raise at_line(row.get(FILE, file.path), line, error) from None
     if not calls and skipped.keys() == {NOT_A_CALL}:
-        raise WorkloadError(f"{file.path} has no model call: no chat span with gen_ai.input.messages or gen_ai.usage.*.")
+        raise WorkloadError(
+            f"{file.path} has no model call: no chat span with gen_ai.input.messages or gen_ai.usage.*."
+        )
     with_text = [each for each in calls if isinstance(each.call, Call)]
     if with_text or not calls:
         skipped[NO_MESSAGES] += len(calls) - len(with_text)
