@@ -42,7 +42,8 @@ CASES = {  # a config, the cache, and `speculative`, where {} is the model's fol
 PLAIN = WeightFormat(torch.float32, "cpu")
 PROMPTS = [[5, 6, 7, 8] * 7, [256, 1], list(range(100, 241))]
 WORDS = [first + second for first in ascii_lowercase for second in ascii_lowercase][: SIZES["vocab_size"]]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+SEARCHED = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(SEARCHED), "OMP_NUM_THREADS": "1"}
 
 
 def save(config, folder):

@@ -12,6 +12,7 @@ from engines.llmeng.cuda.driver import CudaError, Kernel, compile_cubin
 from engines.llmeng.model.cache import Cache
 from engines.llmeng.model.inputs import Inputs
 from engines.llmeng.model.weights import Layer, Weights, projections
+from engines.llmeng.settings import Settings
 
 ROW_COUNTS = (1, 2, 4, 8)
 MIXTURE_ROW_COUNTS = (1, 2)  # Rows that chose the same expert each read it.
@@ -78,7 +79,7 @@ def compile_megakernel(values: dict[str, float]) -> bytes:
 
 
 def start_compiling(
-    config: ModelConfig, dtype: torch.dtype, cache: Cache, ranks: int = 1, guesses: int = 0
+    config: ModelConfig, dtype: torch.dtype, cache: Cache, settings: Settings
 ) -> dict[int, Future[bytes]]:
     """A binary for each number of rows, smallest first, built in the background. Raises if none would work."""
     gpu = torch.cuda.get_device_properties()
@@ -86,12 +87,12 @@ def start_compiling(
     counts = [
         rows
         for rows in (MIXTURE_ROW_COUNTS if experts else ROW_COUNTS)
-        if rows <= min(cache.seats, blocks // config.kv_heads)
+        if rows <= min(settings.max_rows, blocks // config.kv_heads)
         and 2 * rows * max(config.hidden, inner_width(config, rows), config.heads * config.head_dim) <= ACTIVATION_BYTES
     ]
     needs = {
         "a Hopper GPU": (gpu.major, gpu.minor) == (9, 0),
-        "a single rank": ranks == 1,
+        "a single rank": settings.tensor_parallel == 1,
         "a model without delta-net layers, biases, windows or Gemma's norms": not (
             config.delta or config.qkv_bias or any(config.windows) or config.post_norms
         ),
@@ -108,7 +109,7 @@ def start_compiling(
     }
     if missing := [need for need, met in needs.items() if not met]:
         raise CudaError(f"it needs {' and '.join(missing)}")
-    pool = ThreadPoolExecutor()
+    pool, guesses = ThreadPoolExecutor(), settings.draft_tokens
     futures = {
         rows: pool.submit(compile_megakernel, constants(config, cache, rows, blocks, guesses)) for rows in counts
     }

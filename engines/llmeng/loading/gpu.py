@@ -58,11 +58,7 @@ def load_cuda_runner(
     forced = settings.megakernel == "on"
     try:
         wanted = forced or (settings.megakernel == "auto" and not eager and not isinstance(layout, Layout))
-        compiling = (
-            start_compiling(config, stored.dtype, cache, settings.tensor_parallel, settings.draft_tokens)
-            if wanted
-            else {}
-        )
+        compiling = start_compiling(config, stored.dtype, cache, settings) if wanted else {}
         runner.warm_up()
         runner.megakernels = {
             rows: Megakernel(binary.result(), rows, config, weights, cache, ops.all_logits)
