@@ -32,7 +32,8 @@ def objective_title(objective: str) -> str:
 
 def describe_search(tuning: Tuning) -> str:
     counts = f"{len(tuning.tried)} of a budget of {tuning.budget}"
-    return f"Tuning of {tuning.label} on {tuning.model}: {objective_title(tuning.objective)} ({counts})"
+    subject = " on ".join(filter(None, (tuning.label, tuning.model)))  # a command that never started names no model
+    return f"Tuning of {subject}: {objective_title(tuning.objective)} ({counts})"
 
 
 def figure(value: float | None, objective: str) -> str:
