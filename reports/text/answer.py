@@ -18,6 +18,7 @@ from reports.text.formatting import MISSING, counted
 
 UNNAMED = ("url", "command", "unknown")
 """These names do not say which engine it is."""
+_RUN_ID = r" \(\d{8}-\d{6}-(\w+)\)"
 _HEADER = ("engine", "overall", "95% interval", "worst", "best", "wins")
 _NO_ROW = "The standings leave out engines that have no valid, comparable cell."
 _NOT_SHARED = "The standings leave out workloads on which not every engine is ranked."
@@ -87,7 +88,7 @@ def describe_standing(standing: Standing) -> str:
 def describe_scope(standing: Standing) -> str:
     workloads = f"Over {standing.workloads} workloads" if standing.workloads > 1 else f"On {standing.data[0]}"
     loads = [*dict.fromkeys(standing.loads)]
-    return f"{workloads}; load: {listed(loads, 3)}"
+    return f"{workloads}; load: {' / '.join(loads[:3])}{' and others' if loads[3:] else ''}"
 
 
 def heading(standing: Standing) -> str:
@@ -98,12 +99,18 @@ def baseline_of(standing: Standing) -> StandingRow:
     return next(row for row in standing.rows if row.label == standing.baseline and set(row.ratios) == {1})
 
 
+def workload_at(ratio: float, row: StandingRow, standing: Standing) -> str:
+    """The workload on which the row has its `worst` or its `best`."""
+    return standing.data[row.ratios.index(ratio)]
+
+
 def table(standing: Standing) -> tuple[Sequence[str], list[list[str]]]:
     """The header and the rows. With one workload, there is no best or worst."""
     width, baseline, rows = len(_HEADER) if standing.workloads > 1 else 3, baseline_of(standing), []
     for row in standing.rows:
         interval = MISSING if row.low is None else f"{row.low:.2f} to {row.high:.2f}"
-        figures = [f"{row.ratio:.2f}x", interval, f"{row.worst:.2f}x", f"{row.best:.2f}x"]
+        ends = (f"{ratio:.2f}x on {workload_at(ratio, row, standing)}" for ratio in (row.worst, row.best))
+        figures = [f"{row.ratio:.2f}x", interval, *ends]
         shown = ["baseline", "", "", ""] if row is baseline else figures
         rows.append([name_of(row, standing), *shown, str(row.wins)][:width])
     return _HEADER[:width], rows
@@ -125,8 +132,13 @@ def engine_behind(label: str, engine: str) -> str:
 
 def split_label(label: str) -> tuple[str, str]:
     """The label as the user gave it, and, if a merge added its run's id, the end of that."""
-    merged = re.fullmatch(r"(.*) \(\d{8}-\d{6}-(\w+)\)", label)
+    merged = re.fullmatch(f"(.*){_RUN_ID}", label)
     return (merged[1], f"run {merged[2]}") if merged else (label, "")
+
+
+def _short_runs(text: str) -> str:
+    """With the runs named as in the standings."""
+    return re.sub(_RUN_ID, r" (run \1)", text)
 
 
 def name_of(row: StandingRow, standing: Standing) -> str:
@@ -148,7 +160,7 @@ def _part(model: str, hardware: str, cells: Sequence[CellResult], own: list[Stan
     if len(set(map(entrant, cells))) > 1:
         return Part(model, hardware, "No two engines can be ranked against each other.")
     sentence, *meaning = lone_engine.meaning(cells)
-    return Part(model, hardware, sentence, meaning=meaning)
+    return Part(model, hardware, _short_runs(sentence), meaning=meaning)
 
 
 def _sentence(standings: Sequence[Standing]) -> str:
@@ -174,11 +186,17 @@ def _clause(standing: Standing) -> _Clause:
         beaten = first is not baseline and not baseline.too_close
         margin = f", the first {first.ratio:.2f}x as fast as {name_of(baseline, standing)}" if beaten else ""
         return _Clause(f"{named} are too close to call", f"in {what}{margin}")
-    rival = standing.rows[1] if first is baseline else baseline
+    others = (row for row in (baseline, *standing.rows) if row is not first)
+    rival = min(others, key=lambda row: _is_rerun(row.label, first.label))
     margin = f"{first.ratio / rival.ratio:.2f}x as fast as {name_of(rival, standing)}"
     margin += " at unequal precision" if first.precision != rival.precision else ""
     verb = "leads" if standing.verdict == "clear" else "is ahead"
     return _Clause(f"{name_of(first, standing)} {verb}", f"in {what}, {margin}")
+
+
+def _is_rerun(label: str, other: str) -> bool:
+    """Whether a merge told the two apart only by their runs. A lead over itself does not say who won."""
+    return label != other and split_label(label)[0] == split_label(other)[0]
 
 
 def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]) -> list[Caveat]:
@@ -197,8 +215,8 @@ def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]
             if not text.startswith(restated):
                 places.setdefault(text, []).append(": ".join(filter(None, (part.model if parts[1:] else "", where))))
     return [
-        *(Caveat(note, "", bool(kind.banner)) for kind, note in of_findings.items()),
-        *(Caveat(text, "; ".join(dict.fromkeys(where))) for text, where in places.items()),
+        *(Caveat(_short_runs(note), "", bool(kind.banner)) for kind, note in of_findings.items()),
+        *(Caveat(text, _short_runs("; ".join(dict.fromkeys(where)))) for text, where in places.items()),
     ]
 
 

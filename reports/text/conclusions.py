@@ -102,5 +102,7 @@ def _sizing(capacity: Capacity) -> Iterator[str]:
         at_most = "at most " if capacity.high is None and capacity.servers > 1 else ""
         price = f", at {capacity.cost_per_hour:,.2f} an hour" if capacity.cost_per_hour else ""
         yield f"A peak of {capacity.peak:,.10g} {unit} needs {at_most}{counted(capacity.servers, 'server')}{price}"
+        if "poisson" not in capacity.arrivals:
+            yield "That is for evenly spaced arrivals: add --burstiness 1 for random ones, which may need more"
     elif capacity.peak:
         yield "No rate is known to meet the SLO, so the servers for the peak cannot be counted"

@@ -16,6 +16,8 @@ from reports.text.formatting import counted, number
 _LOAD_FLAGS = ("--rate-type", "--rate", "--concurrency", "--burstiness", "--replay-speed")
 _SIZE_FLAGS = ("--requests", "--duration", "--warmup", "--repeats")
 SLO_HEADROOM = 3  # the suggested SLO, in multiples of the median at the lightest load
+LEAST_GROWTH = 1.15  # of the throughput when the users double, in an engine that has room for more
+_FULL = ("kv_cache_full", "batch_cap", "compute")
 
 
 class Step(NamedTuple):
@@ -26,24 +28,21 @@ class Step(NamedTuple):
 def meaning(cells: Sequence[CellResult]) -> list[str]:
     """One sentence with the main figures of one workload, and then those that explain them."""
     own = _main_workload(cells)
-    light, busy = _lightest(own), max(own, key=lambda cell: cell.metrics.requests_per_s or 0)
-    peaked, reply = _shows_peak(busy), light.metrics.e2e_ms.p50
+    light, busy = _lightest(own), max(own, key=_rate)
+    peaked, loaded, reply = _peaked(own), _is_loaded(busy), light.metrics.e2e_ms.p50
     tokens = busy.metrics.output_tokens_per_s
     rate = f"{number(tokens)} output tokens/s" if tokens else f"{number(busy.metrics.requests_per_s)} requests/s"
     rate = f"{number(busy.metrics.inputs_per_s)} inputs/s" if busy.task else rate
     claims = [
         f"answers a request in {_time(reply)}{' at its lightest load' if busy is not light else ''}" if reply else "",
-        f"serves up to {rate}" if peaked else "",
+        f"serves up to {rate}" if peaked else f"serves {rate} with {_open(busy):,} requests open" if loaded else "",
     ]
     sentences = [f"On {light.data}, {light.label} {' and '.join(filter(None, claims)) or 'has no steady figure'}."]
     sentences += filter(None, [_experience(light), _experience(busy) if busy is not light else ""])
-    if peaked:
-        sentences.append(
-            f"Throughput counts all users together: {rate}, or {number(60 * (busy.metrics.requests_per_s or 0))} "
-            "requests a minute."
-        )
-    else:
-        sentences.append("No load kept the engine full, so these figures do not show how much it can serve.")
+    if peaked or loaded:
+        sentences += [f"Throughput counts all users together: {rate}, or {number(60 * _rate(busy))} requests a minute."]
+    if not peaked:
+        sentences.append("No load is known to have filled the engine, so it may be able to serve more.")
     if others := len({cell.data for cell in cells}) - 1:
         sentences.append(f"The tables also cover {counted(others, 'other workload')}.")
     return sentences
@@ -51,7 +50,8 @@ def meaning(cells: Sequence[CellResult]) -> list[str]:
 
 def next_steps(cells: Sequence[CellResult], results: Results) -> list[Step]:
     """The questions that this run leaves open, each with the command that answers it."""
-    cell = _lightest(_main_workload(cells))
+    own = _main_workload(cells)
+    cell, most = _lightest(own), max(map(_open, filter(_is_loaded, own)), default=0)
     flags = _engine_and_workload(cell)
 
     def step(purpose: str, command: str, *more: str) -> Step:
@@ -60,8 +60,9 @@ def next_steps(cells: Sequence[CellResult], results: Results) -> list[Step]:
         return Step(purpose, shlex.join(["harness", command, *flags, *more]))
 
     steps = []
-    if not any(map(_shows_peak, cells)):
-        steps.append(step("Find the most that it can serve", "run", "--rate-type", "throughput"))
+    if not _peaked(own):
+        heavier = ("concurrency", "--concurrency", f"{2 * most},{8 * most}") if most else ("throughput",)
+        steps.append(step("Find the most that it can serve", "run", "--rate-type", *heavier))
     if not results.capacity and (slo := results.run.slo or _suggested_slo(cell)):
         purpose = "Find the highest rate within an SLO" + ("" if results.run.slo else " (put in your own limits)")
         steps.append(step(purpose, "run", "--rate-type", "capacity", "--slo", slo))
@@ -72,11 +73,31 @@ def next_steps(cells: Sequence[CellResult], results: Results) -> list[Step]:
 
 def _main_workload(cells: Sequence[CellResult]) -> list[CellResult]:
     """The cells of the workload about which most is known."""
-    return max(group_by(cells, lambda cell: cell.data).values(), key=lambda own: (any(map(_shows_peak, own)), len(own)))
+    workloads = group_by(cells, lambda cell: cell.data).values()
+    return max(workloads, key=lambda own: (_peaked(own), any(map(_is_loaded, own)), len(own)))
 
 
-def _shows_peak(cell: CellResult) -> bool:
-    return cell.concurrency != 1 and shows_throughput(cell) and cell.metrics.requests_per_s is not None
+def _is_loaded(cell: CellResult) -> bool:
+    """Whether its throughput is the engine's doing, and not one request's pace or the rate that was offered."""
+    return 1 not in (cell.concurrency, _open(cell)) and shows_throughput(cell) and _rate(cell) > 0
+
+
+def _peaked(cells: Sequence[CellResult]) -> bool:
+    """Whether a load filled the engine: it fell behind, met a bound, or served little more to twice the users."""
+    loaded = list(filter(_is_loaded, cells))
+    if any(has_finding(c, findings.SATURATED) or (c.bottleneck and c.bottleneck.code in _FULL) for c in loaded):
+        return True
+    most = max(map(_open, loaded), default=0)
+    lighter = (_rate(cell) for cell in cells if 2 * _open(cell) <= most)
+    return bool(loaded) and max(map(_rate, loaded)) < LEAST_GROWTH * max(lighter, default=0)
+
+
+def _rate(cell: CellResult) -> float:
+    return cell.metrics.requests_per_s or 0
+
+
+def _open(cell: CellResult) -> int:
+    return cell.metrics.peak_concurrency or cell.concurrency or 1
 
 
 def _lightest(cells: Sequence[CellResult]) -> CellResult:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from reports.analysis.ranking.leads import Leaders
+from reports.analysis.ranking.leads import Lead, Leaders, ratio
 from reports.bottlenecks.separation import Separation, separation
 from reports.grouping import group_by
 from reports.results import Bottleneck, CellResult, throughput
@@ -11,6 +11,7 @@ from reports.store.cell_names import describe_cell, describe_load
 from reports.text.formatting import counted
 
 MOST_LINES = 12  # of each kind, where a report is plain text
+MOST_RIVALS = 4  # of one leader under one load
 
 
 class Limit(NamedTuple):
@@ -22,9 +23,12 @@ class Limit(NamedTuple):
 
 
 class Gap(NamedTuple):
-    leader: CellResult
+    """The loads under which one engine is ahead of another from the same cause."""
+
+    leader: CellResult  # under the load with the widest margin
     other: CellResult
     found: Separation
+    others: int
 
 
 def limits(cells: Sequence[CellResult]) -> list[Limit]:
@@ -46,10 +50,24 @@ def limits(cells: Sequence[CellResult]) -> list[Limit]:
 
 
 def gaps(leaders: Iterable[Leaders]) -> list[Gap]:
-    """Between the first two engines of each lead that is not too close to call."""
+    """Between each leader and the rivals that it is plainly ahead of. A cause that recurs is given once."""
     leads = (lead for each in leaders for lead in (each.throughput, each.latency) if lead)
-    pairs = {lead.ranked[0].id: lead.ranked[:2] for lead in leads if lead.ratio.verdict != "too close to call"}
-    return [Gap(leader, other, found) for leader, other in pairs.values() if (found := separation(leader, other))]
+    margins = {(gap.leader.id, gap.other.id): (margin, gap) for lead in leads for margin, gap in _gaps_in(lead)}
+
+    def kind(pair: tuple[float, Gap]) -> tuple[str, ...]:
+        leader, other, found, _ = pair[1]
+        return leader.model, leader.hardware, leader.label, other.label, found.cause
+
+    groups = group_by(margins.values(), kind).values()
+    return [max(same, key=lambda pair: pair[0])[1]._replace(others=len(same) - 1) for same in groups]
+
+
+def _gaps_in(lead: Lead) -> Iterator[tuple[float, Gap]]:
+    leader, *rivals = lead.ranked
+    for other in rivals[:MOST_RIVALS]:
+        margin = ratio(leader, other, lead.path)
+        if margin and margin.verdict != "too close to call" and (found := separation(leader, other)):
+            yield margin.value, Gap(leader, other, found, 0)
 
 
 def pieces(remedy: str) -> list[tuple[str, bool]]:
@@ -62,11 +80,15 @@ def describe_why(cells: Sequence[CellResult], leaders: Iterable[Leaders]) -> Ite
     """Pairs of a statement and its remedy, which may be empty."""
     several = len({cell.model for cell in cells}) > 1
     all_gaps, all_limits = gaps(leaders), limits(cells)
-    for leader, other, found in all_gaps[:MOST_LINES]:
-        where = ", ".join([*[leader.model] * several, leader.data, describe_load(leader)])
+    for leader, other, found, others in all_gaps[:MOST_LINES]:
+        where = ", ".join([*[leader.model] * several, leader.data, describe_load(leader)]) + _and_more(others)
         yield f"What separates {leader.label} from {other.label} ({where}): {found.cause}. {found.evidence}", ""
     for cell, bottleneck, others in all_limits[:MOST_LINES]:
-        where = describe_cell(cell, several) + (f" and {counted(others, 'more cell')}" if others else "")
+        where = describe_cell(cell, several) + _and_more(others)
         yield f"Bottleneck {bottleneck.code} ({where}): {bottleneck.evidence}", bottleneck.remedy
     if more := len(all_gaps[MOST_LINES:]) + len(all_limits[MOST_LINES:]):
         yield f"results.html has {more:,} more of these.", ""
+
+
+def _and_more(cells: int) -> str:
+    return f" and {counted(cells, 'more cell')}" if cells else ""

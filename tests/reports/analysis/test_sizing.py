@@ -22,6 +22,9 @@ def test_a_peak_gives_servers_and_their_cost_and_an_overloaded_probe_has_none(ma
     assert overloaded.metrics.output_tokens_per_s
     assert {each.metrics.cost_per_million_output_tokens for each in (overloaded, *overloaded.repeats)} == {None}
     assert "A peak of 4.5 requests/s needs 3 servers, at 10.80 an hour" in describe_capacity(found)
+    assert "for evenly spaced arrivals" in describe_capacity(found)
+    found.arrivals = "poisson"
+    assert "evenly" not in describe_capacity(found)
 
 
 @pytest.mark.parametrize(("low", "peak", "servers"), [(0.7, 2.1, 3), (0.7, 2.11, 4), (9, 1e-12, 1), (None, 5, None)])

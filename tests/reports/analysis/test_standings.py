@@ -8,6 +8,7 @@ from msgspec import structs
 from pytest import approx
 from rich.console import Console
 
+from reports.analysis.merge import merge
 from reports.analysis.ranking.leads import certainty
 from reports.analysis.ranking.standings import standings
 from reports.errors import ReportError
@@ -185,3 +186,56 @@ def test_a_lone_engine_gets_what_its_figures_mean_and_what_to_run_next(make):
         ["tune", *same, "throughput"],
     ]
     assert "What to run next" in render(results)
+
+
+@pytest.mark.parametrize(
+    ("rates", "claim", "heavier"),
+    [
+        ({2: 10}, "serves 100 output tokens/s with 2 requests open.", "--concurrency 4,16"),
+        ({2: 10, 4: 20}, "serves 200 output tokens/s with 4 requests open.", "--concurrency 8,32"),
+        ({2: 10, 4: 10}, "serves up to 100 output tokens/s.", None),
+    ],
+)
+def test_a_lone_engine_has_a_peak_only_if_a_load_filled_it(make, rates, claim, heavier):
+    results = make.results(
+        [(make.trial(rate_type="concurrency", concurrency=users), make.steady(8, 0.1)) for users in rates]
+    )
+    for cell in results.cells:
+        rate, figures = rates[cell.concurrency], cell.metrics
+        figures.peak_concurrency, figures.requests_per_s, figures.output_tokens_per_s = (
+            cell.concurrency,
+            rate,
+            10 * rate,
+        )
+        cell.reproduce = "harness run --engine vllm"
+    text = terminal(results)
+    assert claim in text
+    assert ("may be able to serve more" in text) == ("Find the most" in text) == bool(heavier)
+    assert (heavier or "") in text
+
+
+def test_the_worst_and_the_best_name_their_workloads(make, engine):
+    results = make.results(engine("a", 1, 1, 1) + engine("b", 2, 0.5, 4))
+    [(_, markdown)] = markdown_files(results)
+    for text in (terminal(results), markdown.decode(), render(results).replace("\u00d7 on", "x on")):
+        assert "0.50x on w1" in text and "4.00x on w2" in text
+
+
+def test_in_a_merge_the_sentence_holds_the_leader_against_a_rival_and_not_its_own_other_run(make, engine):
+    first = make.results(engine("a", 2) + engine("b", 1), id="20260101-000000-aaa")
+    second = make.results(engine("a", 4), id="20260102-000000-bbb")
+    assert "a (run bbb) leads in throughput, 4.00x as fast as b," in terminal(merge([first, second]))
+
+
+def test_a_cause_that_recurs_is_given_once_for_each_rival(make):
+    def decoding(label, *gaps):
+        return [
+            (make.trial(label, data=f"w{index}", rate_type="synchronous", concurrency=1), make.steady(20, 1, gap=gap))
+            for index, gap in enumerate(gaps)
+        ]
+
+    results = make.results(decoding("a", 0.01, 0.01) + decoding("b", 0.02, 0.03) + decoding("c", 0.05, 0.04))
+    assert [line.partition(": decode.")[0] for line in terminal(results).splitlines() if "separates" in line] == [
+        "What separates a from b (w1, synchronous and 1 more cell)",
+        "What separates a from c (w0, synchronous and 1 more cell)",
+    ]

@@ -252,7 +252,7 @@ def test_an_engine_honours_each_setting_that_a_remedy_may_name(name, key):
 def test_a_run_from_the_first_release_is_diagnosed_and_shown():
     results = load_results(FIRST_RELEASE)
     assert {row["bottleneck.code"] for row in flat_rows(results)} == {"memory_bandwidth"}
-    gap, limit, *_ = describe_why(results.cells, leaders(results.cells))
+    gap, _, limit, *_ = describe_why(results.cells, leaders(results.cells))
     assert gap[0].startswith("What separates llmeng from sglang (in_out_128_1024, synchronous): decode.")
     assert "92% of the GPU's peak bandwidth" in limit[0]
     assert "`--set vllm.quantization=fp8`" in next(markdown_files(results))[1].decode()
