@@ -29,7 +29,8 @@ class Engine(Struct, frozen=True, kw_only=True):
     label: str
     model: str  # a hub name or a folder; with a URL or a command, the served name ("" = ask the server)
     settings: dict[str, Any] = {}  # what the user set
-    on: Literal["local", "docker"] = "local"
+    on: Literal["local", "docker", "slurm"] = "local"
+    nodes: int = 1  # that it spans, each with as many GPUs as the first
     device: Device = "cpu"
     gpu_ids: tuple[int, ...] = ()  # NVML indices of the GPUs that it runs on
     url: str | None = None

@@ -46,6 +46,9 @@ class LocalBackend(Backend):
     def availability(self, engine: Engine, assume_installed: bool) -> Availability:
         return Availability() if assume_installed else launcher_for(engine).availability()
 
+    def gpus_of_a_command(self) -> tuple[int, bool]:
+        return len(self.gpus), len(self.gpus) <= 1 or self.suite.gpus is not None
+
     def check_fit(self, engine: Engine, model: ModelFacts) -> None:
         if not self.dry_run:
             check_gpus(engine.gpu_ids)

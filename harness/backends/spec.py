@@ -11,13 +11,15 @@ from harness.job.spec import Job, Listener
 from harness.suite.spec import Suite
 from reports.store.records import ModelFacts
 
+DEFAULT_PARALLEL = 4  # jobs at once, where each gets hardware of its own
+
 
 class Backend(ABC):
     """Made for one suite. It raises at once if the suite's hardware cannot be had. A dry run contacts nothing."""
 
     is_this_machine: ClassVar[bool]
     shares_our_files: ClassVar[bool] = False  # its engines can read this machine's folders, under the same paths
-    launcher: ClassVar[Literal["local", "docker"]] = "local"  # how engines are started there
+    launcher: ClassVar[Literal["local", "docker", "slurm"]] = "local"  # how engines are started there
     gpus: list[int]  # those that engines may use, as they are numbered there
 
     def __init__(self, suite: Suite, dry_run: bool) -> None:
@@ -30,6 +32,10 @@ class Backend(ABC):
     @abstractmethod
     def availability(self, engine: Engine, assume_installed: bool) -> Availability:
         """Whether the engine can run there."""
+
+    def gpus_of_a_command(self) -> tuple[int, bool]:
+        """How many GPUs a command gets that does not say, and whether it can be taken to use them."""
+        return min(len(self.gpus), 1), True
 
     @abstractmethod
     def check_fit(self, engine: Engine, model: ModelFacts) -> None:

@@ -85,7 +85,9 @@ def plan_jobs(suite: Suite, tasks: list[str], limit: int | None, command: str) -
         raise InputError("--tasks names no task. Give one of lm-eval's, such as arc_easy, or a task's YAML file.")
     suite = structs.replace(suite, seed=SEED, ignore_eos=False)
     if not (backend := backend_for(suite)).is_this_machine:
-        raise InputError(f"harness eval cannot run on {suite.on}. Use `harness serve --on {suite.on}`, and its --url.")
+        raise InputError(
+            f"harness eval cannot run on {suite.on}. Start the engine with `harness serve`, and give its --url."
+        )
     candidates, skipped = choose_engines(backend)
     if any(each.engine.settings.get("dummy_weights") for each in candidates):
         raise InputError("Random weights have no accuracy to measure. Leave dummy_weights out.")

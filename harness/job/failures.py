@@ -24,6 +24,10 @@ class EngineDied(EngineError):
         self.exit_code = exit_code
 
 
+class CutShort(EngineError):
+    """The place where a job ran has ended it, as at a time limit. That says nothing of the engine."""
+
+
 def store_failure(
     folder: Path, label: str, model: str, repeat: int, error: Exception, log: Path | None = None, output: str = ""
 ) -> Event:
@@ -35,6 +39,7 @@ def store_failure(
         repeat=repeat,
         message=redact(str(error)),
         exit_code=error.exit_code if isinstance(error, EngineDied) else None,
+        cut_short=isinstance(error, CutShort),
         bad_input=isinstance(error, ModelChoiceError),
         log=log.relative_to(folder).as_posix() if log else None,
         log_tail=redact(output[-2 * LOG_TAIL_BYTES :] or (tail(log) if log else ""))[-LOG_TAIL_BYTES:],

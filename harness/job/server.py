@@ -160,7 +160,7 @@ def start_server(
         server.info = Server(
             start_id=secrets.token_hex(6) if launcher.managed else f"{engine.label} in {job.run.id}",
             on=job.on,
-            hardware=hardware_name(this_machine(), engine.gpu_ids) if launcher.managed else "unknown",
+            hardware=hardware_name(this_machine(), engine.gpu_ids * engine.nodes) if launcher.managed else "unknown",
             machine=this_machine(),
             command=running.command,
             version=version,

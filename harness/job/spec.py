@@ -70,7 +70,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    kind: Literal["status", "progress", "trial", "failure"]
+    kind: Literal["status", "notice", "progress", "trial", "failure"]  # a notice stays on the screen
     text: str = ""
     fraction: float | None = None  # of the trial in progress
     values: dict[str, float] = {}  # throughput and memory, for a tracker

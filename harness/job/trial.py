@@ -56,7 +56,7 @@ def run_trial(
     monitor = Monitor(
         [
             (sampler.read, LONE_REQUEST_PERIOD if load.rate_type == "synchronous" else SERVER_PERIOD),
-            (lambda: read_gpus(engine.gpu_ids), GPU_PERIOD),
+            (lambda: read_gpus(engine.gpu_ids if engine.nodes == 1 else ()), GPU_PERIOD),  # a part is no total
             (cpu.read, CPU_PERIOD),
         ]
     )

@@ -101,8 +101,8 @@ def with_gpus(engine: Engine, backend: Backend, pool: list[int], ask: bool) -> t
     """The engine on the first GPUs that it needs, once its settings have been checked; and how many it uses."""
     launcher = launcher_for(engine)
     try:
-        if launcher.takes_all_gpus and backend.is_this_machine:
-            needed, known = len(pool), len(pool) <= 1 or backend.suite.gpus is not None
+        if launcher.takes_all_gpus:
+            needed, known = backend.gpus_of_a_command()
         else:
             needed, known = launcher.gpus_needed() if pool else 0, launcher.managed
         if needed > len(pool):

@@ -18,6 +18,9 @@ from reports.store import run_folder
 from reports.store.records import Machine, Run
 from reports.store.trial_file import read_header
 
+# A resume may ask for more tokens, time or memory. Each trial records the hardware that it got.
+MAY_CHANGE = ("--token-budget", "--slurm")
+
 log = logging.getLogger(__name__)
 
 
@@ -71,7 +74,7 @@ def hardware(machine: Machine) -> tuple[Any, ...]:
 def differences(name: str, before: Any, after: Any) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(after, dict):
         owner = before.get("label", name.removesuffix("later"))
-        for key in (key for key in before | after if key != "--token-budget"):  # it changes no result
+        for key in (key for key in before | after if key not in MAY_CHANGE):
             yield from differences(f"{owner} {key}".strip(), before.get(key), after.get(key))
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for old, new in zip(before, after, strict=True):

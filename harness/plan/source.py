@@ -28,7 +28,7 @@ def with_sources(jobs: list[Job], backend: Backend) -> list[Job]:
     checkout = functools.cache(_checkout)  # a grid asks the same for each of its points
 
     def source_of(engine: Engine) -> Source | None:
-        if engine.url or engine.on != "local":
+        if engine.url or engine.on == "docker" or "image" in engine.settings:
             return None
         for path in _own_files(engine, backend.shares_our_files):
             if found := checkout(path):

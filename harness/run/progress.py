@@ -102,11 +102,9 @@ class Display:
             elif event.kind == "failure":
                 self.line(Text(self.status, style="red"))
                 self.show_log(event.log)
-            elif self.console.is_terminal:
-                return
-            elif event.kind == "status":
+            elif event.kind == "notice" or (event.kind == "status" and not self.console.is_terminal):
                 self.line(Text(self.status))
-            elif time.monotonic() - self.last_line > PLAIN_PERIOD_S:
+            elif not self.console.is_terminal and time.monotonic() - self.last_line > PLAIN_PERIOD_S:
                 self.line(Text(f"  {self.status}{self.remaining()}"))
 
     def show_log(self, log: str | None) -> None:

@@ -16,7 +16,7 @@ from msgspec import structs
 from rich.console import Console
 
 from engines.redact import redact
-from engines.spec import Refusal
+from engines.spec import Engine, Refusal
 from harness.errors import InputError, StoppedError
 from harness.job.spec import Job, Listener
 from harness.plan.candidates import UnavailableError
@@ -24,7 +24,7 @@ from harness.plan.planner import Plan, make_plan
 from harness.plan.resume import changes_since, continued_plan, differences, refusal_to_resume
 from harness.run import runner
 from harness.run.interrupts import interruptible
-from harness.suite.spec import Suite
+from harness.suite.spec import Entry, Suite
 from reports.errors import ReportError
 from reports.store import run_folder, study_folder
 from reports.store.study_folder import Choice, Step, StudyRecord
@@ -91,6 +91,21 @@ class Study:
         if not (folder / "run.json").exists():
             run_folder.write_run(folder, plan.run)
         runner.run_jobs(plan, folder, self.console, self.listeners, announce=folder == self.folder)
+        if cut_short := [failure for failure in run_folder.read_failures(folder) if failure.cut_short]:
+            run_folder.begin_attempt(folder)  # it is no result, so a resume takes it again
+            raise StoppedError(f"{cut_short[0].message} Finished starts are kept.")
+
+
+def entry_of(engine: Engine, label: str, suite: Suite) -> Entry:
+    """The engine as a step's suite lists it."""
+    own_key = {"api_key_env": engine.api_key_env} if engine.api_key_env not in (None, suite.api_key_env) else {}
+    return Entry(
+        engine=None if engine.command else engine.name,
+        command=engine.command,
+        label=label,
+        models=[engine.model] if engine.model else [],
+        settings=engine.settings | own_key,
+    )
 
 
 def _is_finished(folder: Path) -> bool:

@@ -25,7 +25,7 @@ Concurrency = Annotated[int, Meta(ge=1, le=MAX_OPEN_REQUESTS)]
 Count = Annotated[int, Meta(ge=1, le=1000)]
 Name = Annotated[str, Meta(min_length=1)]
 
-ENGINES, TRAFFIC, RESULTS, MODAL = "Engines", "Traffic", "Results", "Modal"
+ENGINES, TRAFFIC, RESULTS, CLUSTERS = "Engines", "Traffic", "Results", "Modal and Slurm"
 """The panels of --help."""
 
 
@@ -96,8 +96,8 @@ class LoadSpec(LoadOptions, frozen=True, kw_only=True, omit_defaults=True):
     concurrency: Annotated[list[Concurrency], Flag(TRAFFIC, "N,N", "Requests in flight, or sessions under way.")] = []
 
 
-def _on_modal(metavar: str, help: str) -> Flag:
-    return Flag(MODAL, metavar, help, only_on=("modal",))
+def _on(places: str, metavar: str, help: str) -> Flag:
+    return Flag(CLUSTERS, metavar, help, only_on=tuple(places.split()))
 
 
 class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
@@ -112,15 +112,21 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
     ] = []
     tokenizer: Annotated[Name | None, Flag(ENGINES, "T", "A hub name or a folder. Default: the model's.")] = None
     on: Annotated[
-        Literal["local", "docker", "modal"], Flag(ENGINES, "local|docker|modal", "Where engines run. Default: local.")
+        Literal["local", "docker", "modal", "slurm"],
+        Flag(ENGINES, "local|docker|modal|slurm", "Where engines run. Default: local."),
     ] = "local"
     gpus: Annotated[
         list[Annotated[int, Meta(ge=0)]] | None,  # empty: use the CPU
-        Flag(ENGINES, "0,1|none", "The GPUs that engines may use. Default: all visible.", only_on=("local", "docker")),
+        Flag(
+            ENGINES,
+            "0,1|none",
+            "The GPUs that engines may use. Default: all visible.",
+            only_on=("local", "docker", "slurm"),
+        ),
     ] = None
-    parallel: Annotated[Count | None, Flag(ENGINES, "N", "Jobs at once, on disjoint GPUs. Default: 1; 4 on Modal.")] = (
-        None
-    )
+    parallel: Annotated[
+        Count | None, Flag(ENGINES, "N", "Jobs at once, on disjoint GPUs. Default: 1; 4 on a cluster.")
+    ] = None
     restart: Annotated[
         Literal["repeat", "cell", "never"], Flag(ENGINES, "repeat|cell|never", "When to start afresh. Default: repeat.")
     ] = "repeat"
@@ -169,10 +175,11 @@ class Suite(LoadSpec, frozen=True, kw_only=True, omit_defaults=True):
     build: Name | None = None
     metric: list[Name] = []
     threshold: Annotated[float, Meta(ge=0, le=1000)] | None = None
-    gpu_type: Annotated[str | None, _on_modal("TYPE", "Default: $GPU_TYPE, or a100.")] = None
-    n_gpu: Annotated[int | str | None, _on_modal("1-8", "GPUs for each node. Default: $N_GPU, or 1.")] = None
-    nnodes: Annotated[int | str | None, _on_modal("1-4", "Nodes. Default: $NNODES, or 1.")] = None
-    rdma: Annotated[int | str | None, _on_modal("0|1", "RDMA between the nodes. Default: $RDMA, or 0.")] = None
+    gpu_type: Annotated[str | None, _on("modal", "TYPE", "On Modal. Default: $GPU_TYPE, or a100.")] = None
+    n_gpu: Annotated[int | str | None, _on("modal slurm", "N", "GPUs for each node. Default: $N_GPU, or 1.")] = None
+    nnodes: Annotated[int | str | None, _on("modal slurm", "N", "Nodes. Default: $NNODES, or 1.")] = None
+    rdma: Annotated[int | str | None, _on("modal", "0|1", "RDMA between Modal's nodes. Default: $RDMA, or 0.")] = None
+    slurm: Annotated[str | None, _on("slurm", "'FLAGS'", "For sbatch, as in '--partition=gpu --time=60'.")] = None
 
 
 FLAGS: dict[str, Flag] = {

@@ -345,6 +345,7 @@ class Failure(Struct, frozen=True, kw_only=True):
     exit_code: int | None = None
     log: str | None = None  # relative to the run's folder
     log_tail: str = ""
+    cut_short: bool = False  # by the cluster that it ran on, and through no fault of the engine
     bad_input: bool = False  # the user must choose, and that showed only once the server was up
     folder: str | None = None  # in results, with a log: the run's folder, relative to its output folder
 

@@ -18,6 +18,13 @@ SCRATCH = "/tmp/engine-harness"
 HUB_CACHE = "/hub"
 _HUB_VARIABLES = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET")
 
+# What the images' own entrypoints would have done: NVIDIA's sets up library paths, and llama.cpp's runs in /app,
+# beside its libraries.
+_PRELUDE = (
+    "PATH=$PATH:/app; [ -x /app/llama-server ] && export LD_LIBRARY_PATH=/app${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}; "
+    'setup=/opt/nvidia/nvidia_entrypoint.sh; [ -x $setup ] || setup=; exec $setup "$@"'
+)
+
 
 @dataclass(frozen=True)
 class Mount:
@@ -76,6 +83,11 @@ def plan_container(engine: Engine, adapter: Adapter, image: str, port: int, *, p
 def with_entrypoint(command: Sequence[str], entrypoint: Sequence[str]) -> list[str]:
     """Our command replaces the image's entrypoint, except NVIDIA's, which sets library paths and then runs it."""
     return [*entrypoint, *command] if entrypoint and entrypoint[0].endswith("/nvidia_entrypoint.sh") else [*command]
+
+
+def in_image(command: Sequence[str], *, merge_output: bool = False) -> list[str]:
+    """For a runtime that skips the image's entrypoint."""
+    return ["sh", "-c", _PRELUDE + (" 2>&1" if merge_output else ""), "sh", *command]
 
 
 def docker_command(plan: Plan) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from engines.spec import Adapter, EngineError
 
 ALLOW_VARIABLE = "HARNESS_OPEN_PORTS"
+NODE_VARIABLE = "HARNESS_NODE_ADDRESS"  # the hook reads it
 HOOK = Path(__file__).with_name("sitecustomize.py")
 EVERYWHERE = "its API listens on every interface, whatever host it is given"
 REMEDY = (

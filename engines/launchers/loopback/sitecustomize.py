@@ -13,6 +13,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 _POSITIONAL = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
+_NODE = os.environ.get("HARNESS_NODE_ADDRESS", "")  # of an engine that spans nodes, whose store must be reached there
+_ADDRESSES = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", _NODE: _NODE}
 
 
 def _bind_to_loopback(store_class: Any) -> None:
@@ -20,11 +22,11 @@ def _bind_to_loopback(store_class: Any) -> None:
 
     def init(self: Any, *args: Any, **options: Any) -> None:
         options |= dict(zip((*_POSITIONAL, "master_listen_fd", "use_libuv"), args))  # noqa: B905 - may be fewer
-        local = options.get("host_name") in ("127.0.0.1", "localhost")
-        if local and options.get("is_master") and options.get("master_listen_fd") is None:
+        address = _ADDRESSES.get(options.get("host_name", ""))
+        if address and options.get("is_master") and options.get("master_listen_fd") is None:
             # If the port is taken, PyTorch either shares this process's own store on it or raises its usual error.
             with contextlib.suppress(OSError):
-                listener = socket.create_server(("127.0.0.1", options["port"]))
+                listener = socket.create_server((address, options["port"]))
                 options["port"] = listener.getsockname()[1]
                 options["master_listen_fd"] = listener.detach()
         original(self, **options)

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 from msgspec import structs
 
@@ -28,6 +29,7 @@ PROJECT = Path(__file__).parents[3]
 
 class ProcessLauncher(ManagedLauncher):
     on = "local"
+    running_kind: ClassVar[type[RunningProcess]] = RunningProcess
 
     @property
     def runs_on_our_cpu(self) -> bool:
@@ -46,7 +48,7 @@ class ProcessLauncher(ManagedLauncher):
         if "image" in self.engine.settings:
             return Availability(
                 reason="a local process cannot honour the setting image",
-                remedy="Add --on docker or --on modal, or leave the setting out.",
+                remedy="Add --on docker, modal or slurm, or leave the setting out.",
             )
         if self.adapter.listens_everywhere and loopback.applies_to(self.adapter):
             return Availability(reason=loopback.EVERYWHERE, remedy=loopback.REMEDY)
@@ -62,6 +64,10 @@ class ProcessLauncher(ManagedLauncher):
         found = locate(self.engine, self.adapter) if installed else None
         site = local_site(self.engine, self.adapter, found if isinstance(found, Installation) else None, port)
         return shell_command(member_at(site, self.engine, self.adapter))
+
+    def confined(self, env: dict[str, str], scratch: str) -> dict[str, str]:
+        """`env`, with what keeps the engine's other ports from listening everywhere."""
+        return loopback.environment(env, scratch)
 
     @contextmanager
     def start(self, log: Path, *, port: int | None = None) -> Iterator[RunningProcess]:
@@ -85,11 +91,11 @@ class ProcessLauncher(ManagedLauncher):
             command = (sys.executable, "-P", str(GUARD))
             guard = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
             stack.enter_context(guard)
-            running = RunningProcess(self, member, found.version, guard, log)
+            running = self.running_kind(self, member, found.version, guard, log)
             stack.callback(running.stop)
             commands, env = member.launch.commands, _environment(engine, adapter, found) | dict(member.launch.env)
             if confined:
-                env = loopback.environment(env, scratch)
+                env = self.confined(env, scratch)
                 commands = tuple(loopback.past_wrapper(each, found.python, scratch) for each in commands)
             if cause := _start_processes(guard, commands, env, log, scratch):
                 raise EngineError(f"Cannot start {engine.label}: {redact(cause)}. Check the program's name and path.")

@@ -30,7 +30,7 @@ class RunningProcess(ManagedServer):
         super().__init__(launcher, member, shell_command(member), version or None)
         self._guard, self._log = guard, log
         self._oom_kills = _oom_kills()
-        self._has_port, self._on_loopback = False, loopback.applies_to(launcher.adapter)
+        self._has_port, self.on_loopback = False, loopback.applies_to(launcher.adapter)
         self._seen: set[psutil.Process] = set()
         self._exit: Exit | None = None
         self._lock = threading.Lock()
@@ -60,7 +60,7 @@ class RunningProcess(ManagedServer):
         return listening
 
     def check_ports(self) -> None:
-        if self._on_loopback:
+        if self.on_loopback:
             loopback.check(self.engine.label, self.pids())
 
     def _foreign_listener(self) -> int | None:

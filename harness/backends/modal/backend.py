@@ -11,12 +11,10 @@ from harness.backends.modal.client import require_client
 from harness.backends.modal.jobs import run_jobs
 from harness.backends.modal.placement import GPU_TYPES, placement_of
 from harness.backends.modal.serve import serve
-from harness.backends.spec import Backend, image_availability
+from harness.backends.spec import DEFAULT_PARALLEL, Backend, image_availability
 from harness.job.spec import Job, Listener
 from harness.suite.spec import Suite
 from reports.store.records import ModelFacts
-
-DEFAULT_PARALLEL = 4
 
 
 class ModalBackend(Backend):

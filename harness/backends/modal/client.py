@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from engines.launchers import loopback
+from engines.launchers.docker.container import in_image
 from engines.spec import EngineError
 from harness.backends.modal.image import Recipe, define_image
 from harness.backends.modal.placement import Placement
@@ -26,13 +27,6 @@ TOKEN_SECRET = "huggingface-secret"
 
 _MODELS = "/mnt/models"
 _IDLE_S = 600  # with no command running, as when the harness was killed between two
-
-# What the images' own entrypoints would have done: NVIDIA's sets up library paths, and llama.cpp's runs in /app,
-# beside its libraries.
-_PRELUDE = (
-    "PATH=$PATH:/app; [ -x /app/llama-server ] && export LD_LIBRARY_PATH=/app${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}; "
-    'setup=/opt/nvidia/nvidia_entrypoint.sh; [ -x $setup ] || setup=; exec $setup "$@"'
-)
 
 
 class StoppedByModal(EngineError):
@@ -178,10 +172,6 @@ def container_options(placement: Placement, env: Mapping[str, str]) -> dict[str,
         "volumes": {_MODELS: modal.Volume.from_name(MODELS_VOLUME, create_if_missing=True)},
         "secrets": secrets,
     }
-
-
-def in_image(command: Sequence[str], *, merge_output: bool = False) -> list[str]:
-    return ["sh", "-c", _PRELUDE + (" 2>&1" if merge_output else ""), "sh", *command]
 
 
 def lines(process: "ContainerProcess[bytes]") -> Iterator[str]:

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 
 import modal
 
+from engines.launchers.docker.container import in_image
 from harness.backends.modal.client import (
     APP,
     LONGEST_S,
     container_options,
     explained,
-    in_image,
     require_client,
     running,
 )

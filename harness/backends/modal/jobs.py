@@ -20,7 +20,7 @@ from harness.backends.modal.image import PLAIN_BASE, PYTHON, Recipe
 from harness.backends.modal.placement import Placement
 from harness.backends.modal.plan import DOWNLOAD_S, deadline_s, files_of, in_container, recipe_for
 from harness.job.execute import unfinished_repeat
-from harness.job.failures import EngineDied, store_failure
+from harness.job.failures import CutShort, EngineDied, store_failure
 from harness.job.spec import FAILURE_STORED, Emit, Event, Job
 from harness.job.weights import hub_weights
 from reports.errors import ReportError
@@ -116,11 +116,11 @@ class RemoteJob:
         except ReportError:  # this machine's disk: no other job's results could be kept either
             raise
         except StoppedByModal as error:
-            self.fail(f"{error} Go on with --resume.")
+            self.fail(CutShort(f"{error} Go on with --resume."))
         except EngineError as error:
-            self.fail(str(error))
+            self.fail(error)
         except Exception as error:  # a broken connection raises whatever the client's own libraries do
-            self.fail(f"The connection to its container was lost ({error!r}). Go on with --resume.")
+            self.fail(CutShort(f"The connection to its container was lost ({error!r}). Go on with --resume."))
 
     def pack(self, uploads: Path) -> None:
         """The job, and the trials that it has already stored, which it will skip."""
@@ -150,7 +150,8 @@ class RemoteJob:
         if code not in (0, FAILURE_STORED):
             container.check_alive()
             output = process.stderr.read().decode(errors="replace")
-            self.fail(f"The job ended with status {code} in its container. Go on with --resume.", code, output)
+            message = f"The job ended with status {code} in its container. Go on with --resume."
+            self.fail(EngineDied(message, code), output)
 
     def fetch(self, container: Sandbox, name: str) -> None:
         if not _RUN_FILE.fullmatch(name):
@@ -163,12 +164,12 @@ class RemoteJob:
             with suppress(Exception):  # it was never written, or the container has gone: the last copy stands
                 self.fetch(container, name)
 
-    def fail(self, message: str, exit_code: int | None = None, output: str = "") -> None:
+    def fail(self, error: EngineError, output: str = "") -> None:
         if self.abandoned.is_set():
             return
         log = self.folder / self.logs[-1] if self.logs else None
         engine, repeat = self.job.engine, unfinished_repeat(_as_run_there(self.job), self.folder)
-        repeat, error = self.job.repeats[-1] if repeat is None else repeat, EngineDied(message, exit_code)
+        repeat = self.job.repeats[-1] if repeat is None else repeat
         self.emit(store_failure(self.folder, engine.label, engine.model, repeat, error, log, output))
 
 

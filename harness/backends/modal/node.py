@@ -3,28 +3,20 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from engines.launchers import launcher_for
 from engines.launchers.managed import START_TIMEOUT_S
+from engines.launchers.nodes import Node, as_node, new_lines
 from engines.launchers.spec import Running
 from engines.server import wait_healthy
-from engines.settings import PASSED, convert
 from engines.spec import Engine, EngineError
 
 CONFIG_VARIABLE = "HARNESS_NODE_CONFIG"
 READY = "harness: ready"
-
-# For each engine: any variable that holds a node's own address, and its flags by rank and first node's address.
-CLUSTER_FLAGS: dict[str, tuple[str | None, Callable[[int, str], list[str]]]] = {
-    "llmeng": (None, lambda rank, first: ["--master-addr", first]),
-    "vllm": ("VLLM_HOST_IP", lambda rank, first: ["--master-addr", first, *(["--headless"] if rank else [])]),
-    "sglang": ("SGLANG_HOST_IP", lambda rank, first: ["--dist-init-addr", f"{first}:19500"]),
-}
 
 
 class NodeConfig(msgspec.Struct, frozen=True):
@@ -35,28 +27,13 @@ class NodeConfig(msgspec.Struct, frozen=True):
     cwd: str  # what the engine's relative paths start from
 
 
-def as_node(engine: Engine, rank: int, addresses: Sequence[str]) -> Engine:
-    """The engine as one node of a cluster. On a single machine its adapter keeps it on loopback."""
-    variable, flags = CLUSTER_FLAGS[engine.name]
-    own = addresses[rank]
-    interface = next(name for name, known in psutil.net_if_addrs().items() if own in {one.address for one in known})
-    args = ["--nnodes", str(len(addresses)), "--node-rank", str(rank), *flags(rank, addresses[0])]
-    env = ({variable: own} if variable else {}) | {"GLOO_SOCKET_IFNAME": interface}
-    settings = engine.settings | {
-        "args": [*args, *convert("args", engine.settings.get("args", []), PASSED["args"])],
-        "env": env | convert("env", engine.settings.get("env", {}), PASSED["env"]),
-    }
-    return msgspec.structs.replace(engine, settings=settings)
-
-
 async def relay_log(running: Running, log: Path) -> None:
     """Returns when the engine has ended."""
     with log.open("rb") as file:
-        pending = b""
         while True:
             ended = running.exited() is not None
-            whole, newline, pending = (pending + file.read()).rpartition(b"\n")
-            print((whole + newline + (pending if ended else b"")).decode(errors="replace"), end="", flush=True)
+            for line in new_lines(file, to_the_end=ended):
+                print(line, flush=True)
             if ended:
                 return
             await asyncio.sleep(0.25)
@@ -82,7 +59,9 @@ def main(arguments: Sequence[str]) -> int:
     Path(config.cwd).mkdir(parents=True, exist_ok=True)
     os.chdir(config.cwd)
     rank = int(arguments[0]) if arguments else 0
-    engine = as_node(config.engine, rank, arguments[1:]) if arguments else config.engine
+    engine, addresses = config.engine, arguments[1:]
+    if addresses:
+        engine = as_node(engine, Node(rank=rank, count=len(addresses), address=addresses[rank], first=addresses[0]))
     with (
         tempfile.TemporaryDirectory() as scratch,
         launcher_for(engine).start(log := Path(scratch, "engine.log")) as running,

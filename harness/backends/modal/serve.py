@@ -9,10 +9,11 @@ import msgspec
 
 from engines.deployment.layout import has_router
 from engines.launchers import launcher_for
+from engines.launchers.nodes import SPANNING
 from engines.spec import Engine, EngineError
 from harness.backends.modal.client import LONGEST_S, lines, running, sandbox
 from harness.backends.modal.image import PYTHON
-from harness.backends.modal.node import CLUSTER_FLAGS, CONFIG_VARIABLE, READY, NodeConfig
+from harness.backends.modal.node import CONFIG_VARIABLE, READY, NodeConfig
 from harness.backends.modal.placement import GPUS_IN_A_NODE, Placement
 from harness.backends.modal.plan import check_engine, in_container, recipe_for
 from harness.errors import StoppedError
@@ -61,8 +62,8 @@ def serve(engine: Engine, placement: Placement, port: int, say: Callable[[str], 
 
 
 def _check_cluster(engine: Engine, placement: Placement) -> None:
-    if engine.name not in CLUSTER_FLAGS:
-        raise EngineError(f"Only these can be served on several nodes: {', '.join(CLUSTER_FLAGS)}. Set NNODES=1.")
+    if engine.name not in SPANNING:
+        raise EngineError(f"Only these can be served on several nodes: {', '.join(SPANNING)}. Set NNODES=1.")
     if has_router(engine):
         raise EngineError("The servers behind a router must be on one node. Set NNODES=1.")
     if placement.n_gpu != GPUS_IN_A_NODE:

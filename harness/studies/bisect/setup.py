@@ -21,8 +21,9 @@ from harness.studies.bisect.placeholder import PLACEHOLDER, fill_command, fill_s
 from harness.studies.bisect.repository import Repository, open_repository
 from harness.studies.bisect.search import MOST_TURNS, Rules
 from harness.studies.objective import check_objective
+from harness.studies.study import entry_of
 from harness.suite.loads import load_specs
-from harness.suite.spec import Entry, Suite
+from harness.suite.spec import Suite
 from reports.analysis.objective import CAPACITY
 from reports.grouping import listed
 from reports.regression.outcome import DEFAULT_METRICS
@@ -123,14 +124,7 @@ def _from_checkout(engine: Engine, asked: Suite, repository: Repository, history
 
 
 def _one_start(asked: Suite, engine: Engine, seed: int | None) -> Suite:
-    key = {"api_key_env": engine.api_key_env} if engine.api_key_env not in (None, asked.api_key_env) else {}
-    entry = Entry(
-        engine=None if engine.command else engine.name,
-        command=engine.command,
-        label=engine.label,
-        models=[engine.model] if engine.model else [],
-        settings=engine.settings | key,
-    )
+    entry = entry_of(engine, engine.label, asked)
     return structs.replace(
         asked, engines=[entry], settings={}, models=[], seed=seed, repeats=1, parallel=None, tag=None, build=None
     )

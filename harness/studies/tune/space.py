@@ -25,6 +25,7 @@ from harness.loadgen.limits import usable_cores
 from harness.plan.grid import spelled
 from harness.plan.layouts import check_router, misfit
 from harness.plan.planner import Plan
+from harness.studies.study import entry_of
 from harness.studies.tune.search import Grid, Point
 from harness.suite.spec import Entry, Suite
 from harness.suite.validate import nearest
@@ -70,15 +71,7 @@ class Space:
 
     def entry(self, point: Point, label: str, suite: Suite) -> Entry:
         """The engine with these values, as a suite lists it."""
-        engine = _with_values(self.engine, self.values(point))
-        own_key = {"api_key_env": engine.api_key_env} if engine.api_key_env not in (None, suite.api_key_env) else {}
-        return Entry(
-            engine=None if engine.command else engine.name,
-            command=engine.command,
-            label=label,
-            models=[engine.model] if engine.model else [],
-            settings=engine.settings | own_key,
-        )
+        return entry_of(_with_values(self.engine, self.values(point)), label, suite)
 
     def attempt(self, point: Point) -> Attempt:
         shown = {key: self.shown(key, value) for key, value in self.values(point).items()}

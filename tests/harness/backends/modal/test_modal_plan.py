@@ -159,6 +159,6 @@ def test_weights_that_may_not_fit_are_refused(tmp_path, dry_run):
 
 
 def test_a_target_that_does_not_exist_is_refused(monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[3])
+    monkeypatch.chdir(Path(__file__).parents[4])
     with pytest.raises(EngineError, match="does not exist"):
         gpu_tests.main(["tests/nothing.py::test_it"])

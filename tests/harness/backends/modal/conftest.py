@@ -22,7 +22,7 @@ def modal_service(tmp_path_factory):
         patch.setenv("MODAL_TOKEN_SECRET", "stand-in")
         pytest.importorskip("modal")
         pytest.importorskip("docker.client")
-        from tests.harness.backends.modal_standin import serving
+        from tests.harness.backends.modal.modal_standin import serving
 
         with serving(state, listener) as standin:
             yield standin

@@ -26,7 +26,7 @@ pytestmark = [
     pytest.mark.timeout(1800),
     pytest.mark.skipif(not os.environ.get("HARNESS_TEST_IMAGES"), reason="builds images: set HARNESS_TEST_IMAGES=1"),
 ]
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_RUN = ("--data", "in_out_32_8", "--requests", 4, "--warmup", 1, "--repeats", 1)
 

@@ -13,10 +13,11 @@ import pytest
 import requests
 
 from engines.launchers import launcher_for
+from engines.launchers.nodes import Node, as_node
 from engines.spec import Engine, EngineError
 from harness.backends.modal import serve
 from harness.backends.modal.image import ENVIRONMENT, PYTHON
-from harness.backends.modal.node import CONFIG_VARIABLE, READY, NodeConfig, as_node
+from harness.backends.modal.node import CONFIG_VARIABLE, READY, NodeConfig
 from harness.backends.modal.placement import check_placement
 from harness.errors import StoppedError
 
@@ -121,7 +122,8 @@ def test_a_node_starts_its_part_of_the_engine(rank, monkeypatch, tmp_path, port)
 
     assert code == 5
     assert (("url", "https://x") in news) == (rank == 0)
-    flags = f"--nnodes 2 --node-rank {rank} --master-addr {addresses[0]}{' --headless' * rank} --mine"
+    master = f"--master-addr {addresses[0]} --master-port 19500"
+    flags = f"--nnodes 2 --node-rank {rank} {master}{' --headless' * rank} --mine"
     # The path holds only the engine's scratch folder, whose hook keeps its ports on loopback.
     assert any(re.search(rf"{flags} at 127.0.0.1, [^:]*/harness-\w+, no order$", text) for _, text in news), news
 
@@ -130,14 +132,15 @@ def test_a_node_starts_its_part_of_the_engine(rank, monkeypatch, tmp_path, port)
     ("name", "flags", "variable"),
     [
         ("sglang", "--dist-init-addr 192.0.2.1:19500", "SGLANG_HOST_IP=192.0.2.2 "),
-        ("llmeng", "--master-addr 192.0.2.1", ""),
+        ("llmeng", "--master-addr 192.0.2.1 --master-port 19500", ""),
     ],
 )
 def test_a_node_is_told_where_the_first_one_is(name, flags, variable, monkeypatch):
     interfaces = {"lo": "127.0.0.1", "eth1": "192.0.2.2"}
     known = {name: [types.SimpleNamespace(family=socket.AF_INET, address=ip)] for name, ip in interfaces.items()}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: known)
-    command = launcher_for(as_node(engine_of(name, tensor_parallel=16), 1, ["192.0.2.1", "192.0.2.2"])).preview()
+    node = Node(rank=1, count=2, address="192.0.2.2", first="192.0.2.1")
+    command = launcher_for(as_node(engine_of(name, tensor_parallel=16), node)).preview()
     assert command.endswith(f"--nnodes 2 --node-rank 1 {flags}")
     assert "GLOO_SOCKET_IFNAME=eth1 " in command and variable in command
 

@@ -1,0 +1,60 @@
+"""What Slurm has given the job that this process is a part of."""
+
+import os
+import socket
+import subprocess
+
+from engines.spec import EngineError
+
+
+def step(*options: str) -> tuple[str, ...]:
+    """The command that starts one task on each of some nodes, with all that the job has there."""
+    # Slurm 22.05 and 23.02 do not hand the job's CPUs on to a step.
+    cpus = [f"--cpus-per-task={count}"] if (count := os.environ.get("SLURM_CPUS_PER_TASK")) else []
+    return ("srun", "--overlap", "--export=ALL", "--mpi=none", "--cpu-bind=none", "--unbuffered", *cpus, *options)
+
+
+def on_nodes(names: list[str]) -> tuple[str, ...]:
+    return f"--nodes={len(names)}", f"--ntasks={len(names)}", "--ntasks-per-node=1", f"--nodelist={','.join(names)}"
+
+
+def this_node() -> str:
+    return os.environ.get("SLURMD_NODENAME", "NODE")
+
+
+def other_nodes() -> list[str]:
+    names = _ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+    return [name for name in names if name != this_node()]
+
+
+def address_of(node: str) -> str:
+    """What Slurm reaches a node by, which need not be its name."""
+    return next(iter(_ask("sinfo", "--all", "--noheader", "--Node", f"--nodes={node}", "--format=%o").split()), node)
+
+
+def own_address(towards: str) -> str:
+    """On the interface that leads to that host. A node's own name often resolves to its loopback."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((towards, 1))  # this only chooses a route, and sends nothing
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise EngineError(f"{this_node()} has no IPv4 route to {towards}: {error}. Use one node.") from error
+
+
+def granted_numbers() -> list[int]:
+    """The GPUs as Slurm numbers them. The driver is not asked."""
+    return [int(name) for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.isdecimal()]
+
+
+def _ask(*command: str) -> str:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SINFO_")}
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=env)
+    except OSError as error:
+        raise EngineError(
+            f"{command[0]} cannot be run on {this_node()}: {error.strerror}. Put it on the PATH."
+        ) from None
+    if done.returncode:
+        raise EngineError(f"{command[0]} failed on {this_node()}: {done.stderr.strip()}")
+    return done.stdout

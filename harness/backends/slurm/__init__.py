@@ -1,0 +1,1 @@
+"""Runs jobs on a Slurm cluster, whose nodes share this machine's files."""
