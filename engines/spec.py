@@ -52,7 +52,8 @@ class Engine(Struct, frozen=True, kw_only=True):
     tool_format: str | None = None  # how the model writes tool calls; None if the data has no tools or schemas
     reasoning_format: str | None = None  # likewise. Both are keys of the tables in adapters.parsers
     model_is_dense: bool = False  # likewise: it is known to have no experts
-    sends_ids: bool = True  # all the plan's prompts can go to it as token ids
+    prompt_form: Literal["ids", "text", "chat"] = "ids"  # the last of these that any of the plan's prompts needs
+    has_strict_tools: bool = False  # some of the plan's requests have a tool that says `strict`
     role: Role = "server"  # any other makes it one member of a deployment
     registry: str = ""  # the address at which such a member announces itself, if its router has one
 

@@ -39,6 +39,7 @@ class Workload:
     think_s: float = 0.0  # the pauses of a long session, together
     width: int = 1  # about the most requests that one session has open at once
     has_schemas: bool = False  # some requests offer tools or ask for JSON
+    has_strict_tools: bool = False
     forms: tuple[PromptKind, ...] = ("ids", "text", "chat")  # how its prompts can be sent, best first
     rows: int | None = None  # a user's usable prompts; None where fresh prompts never run out
     seeded: bool = True  # the seed chooses prompts, which it does unless all of them are a user's

@@ -1,4 +1,4 @@
-"""One member of a deployment. `layout` says which members there are, and `routers` what stands in front of them."""
+"""A deployment's member. `layout` says which there are, `routers` what can stand in front, and `choice` which does."""
 
 import math
 import shlex

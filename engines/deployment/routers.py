@@ -7,7 +7,7 @@ from functools import partial
 from engines.adapters.flags import refuse
 from engines.catalog import NO_TELEMETRY
 from engines.deployment import LOOPBACK
-from engines.deployment.layout import Deployment, layout_of
+from engines.deployment.layout import Deployment
 from engines.settings import BOOTSTRAP_PORT_OFFSET
 from engines.spec import Adapter, Dialect, Engine, Launch, Site
 
@@ -33,15 +33,6 @@ class Router:
     adapter: Adapter  # how it is installed and found
     command: Callable[[Routing, Engine, Site], list[str]]
     registry: Adapter | None = None  # starts before the members, which then find the router through it
-
-    def api_bases(self, deployment: Deployment) -> tuple[str, ...]:
-        """Under /v1 a router adds fields to a request, which a strict server refuses.
-
-        vLLM's passes a request on unchanged if it does not know the path, and to a member /%761 is /v1. On that
-        path it cannot read the prompt.
-        """
-        plain = self.adapter.name == "vllm-router" and deployment.policy != "cache_aware" and not deployment.is_split
-        return ("/v1", "/%761") if plain else ("/v1",)
 
     def adapter_for(self, routing: Routing) -> Adapter:
         return replace(self.adapter, launch=partial(_launch, partial(self.command, routing)))
@@ -134,28 +125,3 @@ ROUTERS = {
         Router(_adapter("xllm-service", "", "", program="xllm_master_serving", remedy=_XLLM_REMEDY), _xllm, _ETCD),
     )
 }
-
-
-def routers_for(engine: Engine, deployment: Deployment) -> list[Router]:
-    """Those that can stand in front of it, the best first."""
-    asked = layout_of(engine).get("router_program")
-    if deployment.is_split:  # each speaks only its own engine's protocol for handing over the KV cache
-        names = [{"vllm": "vllm-router", "sglang": "sglang-router", "xllm": "xllm-service"}[engine.name]]
-    elif engine.name == "transformers":
-        if deployment.policy == "cache_aware":
-            refuse(engine, "router=cache_aware", "It rejects the fields that a router adds when it reads the prompt.")
-        names = ["vllm-router"]
-    elif not engine.command and is_blind("vllm-router", deployment.policy, engine.name, engine.sends_ids):
-        names = ["sglang-router"]
-    elif engine.name == "sglang" or (deployment.policy == "cache_aware" and engine.command and not engine.sends_ids):
-        names = ["sglang-router", "vllm-router"]
-    else:
-        names = ["vllm-router", "sglang-router"]
-    if asked and asked not in names:
-        refuse(engine, f"router_program={asked}", f"This layout and data need {names[0]}.")
-    return [ROUTERS[name] for name in names if asked in (None, name)]
-
-
-def is_blind(router: str, policy: str, owner: str | None, sends_ids: bool) -> bool:
-    """vLLM's router matches token ids. It has text turned into them by vLLM's routes, and else quietly goes by load."""
-    return (router, policy) == ("vllm-router", "cache_aware") and owner != "vllm" and not sends_ids

@@ -10,8 +10,9 @@ import requests
 from msgspec import structs
 
 from engines.deployment import LOOPBACK, Member, local_site
+from engines.deployment.choice import api_bases, routers_for
 from engines.deployment.layout import Deployment, deployment_of, layout_of
-from engines.deployment.routers import Router, Routing, routers_for
+from engines.deployment.routers import Router, Routing
 from engines.launchers.managed import ManagedLauncher
 from engines.launchers.process.launcher import ProcessLauncher
 from engines.launchers.resources import PORT_BLOCK, reserved_port
@@ -45,6 +46,10 @@ class RoutedLauncher(ManagedLauncher):
         return deployment_of(self.engine, self.adapter)
 
     @property
+    def _routers(self) -> list[Router]:
+        return routers_for(self.engine, self.adapter, self.deployment)
+
+    @property
     def _first(self) -> ManagedLauncher:
         return self._kind(self.deployment.members[0])
 
@@ -76,14 +81,14 @@ class RoutedLauncher(ManagedLauncher):
         return found
 
     def planned(self) -> list[Member]:
-        parts = self._planned_parts(routers_for(self.engine, self.deployment)[0])
+        parts = self._planned_parts(self._routers[0])
         return [part.launcher.planned_at(part.port) for part in parts]
 
     def gpus_needed(self) -> int:
         return self._first.gpus_needed() * (1 if self.deployment.shares_gpus else len(self.deployment.members))
 
     def preview(self, *, installed: bool = True, port: int = _PLANNED_PORT) -> str:
-        router = self._router() if installed else routers_for(self.engine, self.deployment)[0]
+        router = self._router() if installed else self._routers[0]
         parts = self._planned_parts(router)
         return " & ".join(_on_gpus(p, p.launcher.preview(installed=installed, port=p.port)) for p in parts)
 
@@ -100,7 +105,7 @@ class RoutedLauncher(ManagedLauncher):
             stages = self._stages(router, ports, self.with_model_folder())
             running = RoutedServer(self, stages, dict(zip(ports, held, strict=True)), stack, log)
             running.effective |= self._described(router)
-            running.api_bases = router.api_bases(self.deployment)
+            running.api_bases = api_bases(router.adapter.name, self.engine, self.deployment)
             running.start_next()
             try:
                 yield running
@@ -109,8 +114,8 @@ class RoutedLauncher(ManagedLauncher):
 
     def _router(self) -> Router:
         """The best one that is installed, or else the best."""
-        routers = routers_for(self.engine, self.deployment)
-        return next((each for each in routers if not self._helper(each.adapter).find().reason), routers[0])
+        installed = (each for each in self._routers if not self._helper(each.adapter).find().reason)
+        return next(installed, self._routers[0])
 
     def _described(self, router: Router) -> dict[str, object]:
         roles = [member.role for member in self.deployment.members]
@@ -166,6 +171,7 @@ class RoutedServer(Running):
     ) -> None:
         url = f"http://{LOOPBACK}:{stages[-1][-1].port}"
         super().__init__(engine=launcher.engine, url=url, served_name="", dialect=launcher.dialect)
+        self.deployment = launcher.deployment
         self._stages, self._ports, self._stack, self._log = stages, ports, stack, log
         self._started: list[tuple[_Part, Running]] = []
 

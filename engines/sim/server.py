@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -126,7 +127,7 @@ class Server:
                 self._after_reply(client, request.keep_alive)
 
     def _route(self, client: ClientConnection, request: HttpRequest) -> bytes | None:
-        options, path = self._options, request.path.partition("?")[0]
+        options, path = self._options, unquote(request.path.partition("?")[0])
         given = request.headers.get(b"authorization", b"").decode("latin-1")
         if path == "/v1/messages" or not given:
             given = request.headers.get(b"x-api-key", b"").decode("latin-1")

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import structs
 
-from engines.deployment.routers import is_blind
+from engines.deployment.choice import objection, refusal
+from engines.launchers.routed import RoutedServer
 from engines.launchers.spec import Running
 from engines.server import metrics_of_members, read_metrics, server_dialect
 from engines.spec import EngineError
@@ -47,13 +48,13 @@ def _is_idle(member: Running) -> bool:
 
 
 def check_routable(running: Running, route: Route) -> None:
-    """The plan chooses a router that can see the prompts. Only now is it known how a user's command takes them."""
-    router, policy = (str(running.effective.get(key)) for key in ("router_program", "router"))
-    if is_blind(router, policy, server_dialect(running).owner, route.form.kind == "ids"):
-        raise EngineError(
-            f"{running.engine.label} gets these prompts as {route.form.kind}, in which {router} can match prefixes "
-            "only for vLLM. Run `harness engines install sglang-router`, and add --set router_program=sglang-router."
-        )
+    """The plan has chosen a router that suits. Only now are the whole request and a command's make known."""
+    if not isinstance(running, RoutedServer):
+        return
+    router, owner = running.effective["router_program"], server_dialect(running).owner
+    engine = structs.replace(running.engine, prompt_form=route.form.kind)
+    if reason := objection(router, engine, running.deployment, owner, route.target.body):
+        raise refusal(engine, {router: reason})
 
 
 class ServerSampler:

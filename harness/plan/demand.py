@@ -17,6 +17,7 @@ from harness.plan.models import ModelInfo
 from harness.suite.loads import Step, to_load
 from harness.suite.spec import Suite
 from reports.store.records import ModelFacts
+from workloads.request import PromptKind
 from workloads.tokenizer.template import template_source
 from workloads.workload import Workload
 
@@ -41,7 +42,8 @@ def with_demand(engine: Engine, steps: Sequence[Step], model: ModelInfo, suite: 
         model_quantization=model.facts.quantization,
         model_is_recurrent=bool(model.facts.recurrent),
         model_is_dense=bool(model.facts.parameters and not model.facts.experts),
-        sends_ids=sends_ids(engine, model),
+        prompt_form=prompt_form(engine, model),
+        has_strict_tools=any(workload.has_strict_tools for workload in model.workloads),
     )
     peaks = (min(peak_of(step, open_ended_running(engine)), step.concurrency or fillable) for step in steps)
     width = max((workload.width for workload in model.workloads), default=1)
@@ -60,9 +62,10 @@ def with_parsers(engine: Engine, model: ModelInfo) -> Engine:
     return structs.replace(engine, tool_format=tool_format, reasoning_format=reasoning_format)
 
 
-def sends_ids(engine: Engine, model: ModelInfo) -> bool:
-    takers = (forms_of(engine.api), (launcher_for(engine).dialect or Dialect()).forms)
-    return all("ids" in forms for forms in (*takers, *(workload.forms for workload in model.workloads)))
+def prompt_form(engine: Engine, model: ModelInfo) -> PromptKind:
+    takers = [forms_of(engine.api), (launcher_for(engine).dialect or Dialect()).forms]
+    takers += [workload.forms for workload in model.workloads]
+    return next((form for form in Dialect().forms if all(form in forms for forms in takers)), "chat")
 
 
 def with_image_room(workload: Workload, model: ModelInfo) -> int:

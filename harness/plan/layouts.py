@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from engines.deployment.layout import has_router
+from engines.launchers import launcher_for
 from engines.spec import Engine, EngineError, Refusal
 from harness.backends.spec import Backend
 from harness.errors import InputError
@@ -32,7 +33,9 @@ def misfit(engine: Engine, steps: Sequence[Step], model: ModelInfo, backend: Bac
     """Why it cannot run with this model on these GPUs."""
     try:
         engine, _ = with_gpus(engine, backend, backend.gpus, ask=False)
-        backend.check_fit(with_demand(engine, steps, model, backend.suite), model.facts)
+        engine = with_demand(engine, steps, model, backend.suite)
+        launcher_for(engine).check()
+        backend.check_fit(engine, model.facts)
     except UnavailableError as error:
         return error.skipped
     except Refusal as error:
@@ -44,5 +47,8 @@ def misfit(engine: Engine, steps: Sequence[Step], model: ModelInfo, backend: Bac
 
 def check_router(engine: Engine, backend: Backend) -> None:
     """Which router it needs can depend on its data, which was not known when it was admitted."""
-    if has_router(engine) and (found := backend.availability(engine, backend.dry_run)).reason:
+    if not has_router(engine):
+        return
+    launcher_for(engine).check()
+    if (found := backend.availability(engine, backend.dry_run)).reason:
         raise UnavailableError(engine.label, found.reason, found.remedy)

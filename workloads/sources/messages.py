@@ -127,6 +127,10 @@ def has_schema(fields: ChatFields) -> bool:
     return bool(fields) and Request("", None, 1, **fields).has_schema
 
 
+def has_strict_tool(fields: ChatFields) -> bool:
+    return any(tool["function"].get("strict") for tool in fields.get("tools") or ())
+
+
 def output_limit(reference_tokens: int, default: int | None) -> int:
     """The limit for a reply that ends by itself. At its reference's own length, about half would be cut off."""
     return max(2 * reference_tokens, default or DEFAULT_OUTPUT)

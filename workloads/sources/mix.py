@@ -75,6 +75,7 @@ def mix(parts: list[Workload], weights: tuple[float, ...]) -> Workload:
         think_s=max(part.think_s for part in parts),
         width=max(part.width for part in parts),
         has_schemas=any(part.has_schemas for part in parts),
+        has_strict_tools=any(part.has_strict_tools for part in parts),
         forms=tuple(form for form in parts[0].forms if all(form in part.forms for part in parts)),
         rows=min((source.position(number, part.rows) for number, part in enumerate(parts) if part.rows), default=None),
         batch=max(part.batch for part in parts),

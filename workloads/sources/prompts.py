@@ -20,7 +20,7 @@ from workloads.readers.formats import read_rows
 from workloads.readers.rows import Row, Rows
 from workloads.request import History, PromptForm, PromptKind, Request, Selection, Session
 from workloads.sources.images import count_images, with_parts
-from workloads.sources.messages import DEFAULT_OUTPUT, SkippedRow, has_schema
+from workloads.sources.messages import DEFAULT_OUTPUT, SkippedRow, has_schema, has_strict_tool
 from workloads.sources.prompt_marker import (
     added_to_messages,
     marked_fields,
@@ -130,6 +130,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
     room = marker_room(options.tokenizer)
     skipped: Counter[str] = Counter()
     is_chat, defaults, longest, has_schemas, images = options.chat, 0, 0, False, 0
+    has_strict_tools = False
     for row in counter.count(_conversations(file, rows, options.chat, seen)):
         if isinstance(row, SkippedRow):
             skipped[str(row)] += 1
@@ -149,6 +150,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         if row.fields:  # a server may write them out at greater length than our copy of the template does
             needed = min(needed + 2 * len(fields) // BYTES_PER_TOKEN + room, context)
         longest, has_schemas = max(longest, needed), has_schemas or has_schema(row.fields)
+        has_strict_tools |= has_strict_tool(row.fields)
         images = max(images, 0 if isinstance(row.prompt, str) else count_images(row.prompt))
         digest.update(record)
         records.append(record)
@@ -177,6 +179,7 @@ def open_prompts(file: FileData, rows: Rows, options: OpenOptions) -> Workload:
         source=source,
         longest=longest,
         has_schemas=has_schemas,
+        has_strict_tools=has_strict_tools,
         images=images,
         mean_input=float(np.mean(inputs)),
         mean_output=float(np.mean(outputs)),

@@ -59,14 +59,18 @@ def test_each_replica_gets_a_container_and_the_router_none(launcher):
 @pytest.mark.parametrize(
     ("name", "settings", "fields", "router"),
     [
-        ("vllm", {"router": "cache_aware"}, {"sends_ids": False}, "vllm_router"),
+        ("vllm", {"router": "cache_aware"}, {"prompt_form": "text"}, "vllm_router"),
         ("llmeng", {"router": "cache_aware"}, {}, "vllm_router"),
-        ("llmeng", {"router": "cache_aware"}, {"sends_ids": False}, "sglang_router"),
+        ("llmeng", {"router": "cache_aware"}, {"prompt_form": "text"}, "sglang_router"),
         ("sglang", {}, {}, "sglang_router"),
         ("sglang", {"router_program": "vllm-router"}, {}, "vllm_router"),
+        ("sglang", {"body": {"priority": 1}}, {"prompt_form": "text"}, "sglang_router"),
+        ("sglang", {"body": {"priority": 1}}, {"prompt_form": "chat"}, "vllm_router"),
+        ("sglang", {}, {"api": "responses"}, "vllm_router"),
+        ("vllm", {"router": "cache_aware"}, {"prompt_form": "chat", "has_strict_tools": True}, "sglang_router"),
     ],
 )
-def test_the_router_is_the_engines_own_unless_that_could_not_see_the_prompts(launcher, name, settings, fields, router):
+def test_the_router_is_the_engines_own_unless_that_would_change_the_work(launcher, name, settings, fields, router):
     assert f"-m {router}.launch_router" in lines(launcher(name, {"replicas": 2} | settings, **fields))[-1]
 
 
@@ -84,7 +88,10 @@ def test_the_router_is_the_engines_own_unless_that_could_not_see_the_prompts(lau
         ("vllm", {"replicas": 0}, {}, "at least 1"),
         ("vllm", {"replicas": 2, "router_venv": "/no/such"}, {}, "is not a folder"),
         ("minisgl", {"replicas": 2}, {}, "no route /health"),
-        ("transformers", {"replicas": 2, "router": "cache_aware"}, {}, "rejects the fields"),
+        ("transformers", {"replicas": 2, "router": "cache_aware"}, {}, "fields that transformers rejects"),
+        ("vllm", {"prefill": 1}, {"has_strict_tools": True}, "drops strict"),
+        ("sglang", {"prefill": 1, "body": {"priority": 1}}, {"prompt_form": "chat"}, "drops priority"),
+        ("llamacpp", {"router": "cache_aware", "gguf": "org/m"}, {"prompt_form": "chat"}, "rejects top_k=0"),
         ("vllm", {"expert_parallel": 2, "tensor_parallel": 4}, {}, "must equal"),
         ("sglang", {"expert_parallel": 3, "tensor_parallel": 4}, {}, "must divide"),
         ("sglang", {"expert_parallel": 2}, {"model_is_dense": True}, "has no experts"),

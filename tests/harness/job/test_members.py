@@ -1,8 +1,12 @@
 """The real routers, in front of simulated members."""
 
+import json
+
 import psutil
 import pytest
+import requests
 
+from engines.deployment.choice import SGLANG_CHAT_FIELDS
 from engines.launchers import launcher_for
 from engines.server import flush_cache, read_metrics, wait_healthy
 from engines.spec import Engine, EngineError
@@ -43,6 +47,41 @@ def test_a_router_changes_no_work_and_cache_aware_finds_the_prefixes(harness):
     assert "Each member" in (harness.folder / "results/results.html").read_text()
 
 
+def test_a_strict_tool_and_the_users_own_field_reach_the_members(harness):
+    tool = {"type": "function", "function": {"name": "f", "strict": True, "parameters": {"type": "object"}}}
+    row = {"messages": [{"role": "user", "content": "Call it."}], "tools": [tool], "max_tokens": 4}
+    (harness.folder / "rows.jsonl").write_text(json.dumps(row))
+    load = "--data rows.jsonl --rate-type synchronous --requests 2 --warmup 0 --set replicas=2 --set body=priority=1"
+    command = ("--command", harness.sim_command("--ttft-ms 1 --itl-ms 1 --log log.jsonl"))
+    harness.run(load, *command)
+    body = harness.bodies("log.jsonl")[-1]
+    assert (body["tools"], body["priority"]) == ([tool], 1)
+
+    refusal = " ".join(harness.run(f"{load} --set router=cache_aware", *command, status=2).split())
+    assert "sglang-router drops priority" in refusal and "vllm-router drops strict" in refusal
+
+
+def test_sglangs_router_passes_on_the_chat_fields_that_are_listed_for_it(harness):
+    numbers = "temperature top_p top_k min_p seed frequency_penalty presence_penalty repetition_penalty n top_logprobs"
+    fields = dict.fromkeys([*numbers.split(), "min_tokens"], 1)
+    fields |= dict.fromkeys(("logprobs", "ignore_eos", "parallel_tool_calls"), True)
+    fields |= {"logit_bias": {"1": 2}, "stop": ["x"], "stop_token_ids": [3], "regex": "a", "lora_path": "a"}
+    fields |= {"stream_options": {"include_usage": True}, "chat_template_kwargs": {"a": 1}, "reasoning_effort": "low"}
+    fields |= {"tools": [{"type": "function", "function": {"name": "f", "parameters": {}, "strict": True}}]}
+    fields |= {"tool_choice": "auto", "response_format": {"type": "text"}}
+    assert fields.keys() == SGLANG_CHAT_FIELDS
+    command, settings = harness.sim_command(f"--log {harness.folder}/log.jsonl"), {"router": "round_robin"}
+    settings |= {"router_program": "sglang-router"}
+    engine = Engine(name="command", label="one", model="", command=command, settings=settings)
+    with launcher_for(engine).start(harness.folder / "engine.log") as running:
+        wait_healthy(running, 60)
+        body = {"model": "m", "messages": [{"role": "user", "content": "a"}], "stream": True, "max_tokens": 2}
+        reply = requests.post(f"{running.url}/v1/chat/completions", json=body | fields | {"priority": 1})
+    assert reply.ok, reply.text
+    [arrived] = harness.bodies("log.jsonl")
+    assert {key: arrived.get(key) for key in fields} == fields and "priority" not in arrived
+
+
 def test_a_member_that_dies_invalidates_the_cell(harness):
     load = "--data in_out_16_4 --rate-type synchronous --requests 60 --set replicas=2"
     output = harness.run(load, "--command", harness.sim_command("--exit-after 20 --ttft-ms 1 --itl-ms 1"), status=1)
@@ -63,8 +102,6 @@ def test_nothing_outlives_a_killed_run(harness):
 
 @pytest.mark.parametrize("router", ROUTERS)
 def test_a_router_tries_once_stays_on_loopback_and_passes_the_key_on(harness, router, monkeypatch):
-    import requests
-
     monkeypatch.setenv("KEY", "k3y-of-the-test")
     command = harness.sim_command(f"--api-key-env KEY --fault http-500 --log {harness.folder}/log.jsonl")
     settings = {"replicas": 2, "router_program": router, "router": "cache_aware"}
@@ -87,5 +124,5 @@ def test_a_router_tries_once_stays_on_loopback_and_passes_the_key_on(harness, ro
         with pytest.raises(EngineError, match=r"pair \(replica 1\) generated nothing"):
             prove_members(running, route, None, lambda: False)
         if router == "vllm-router":
-            with pytest.raises(EngineError, match="router_program=sglang-router"):
+            with pytest.raises(EngineError, match="matches prefixes only in token ids"):
                 check_routable(running, route)

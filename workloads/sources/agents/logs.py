@@ -14,7 +14,15 @@ from workloads.definition import MAX_TOKENS, FileData
 from workloads.request import History, PromptForm, Request, Selection, Session
 from workloads.sources.agents.timeline import Span, Step, pause_note, session_facts, steps_of
 from workloads.sources.agents.token_rates import tokens_per_byte
-from workloads.sources.messages import DEFAULT_OUTPUT, NOT_UNICODE, ChatFields, SkippedRow, has_schema, output_limit
+from workloads.sources.messages import (
+    DEFAULT_OUTPUT,
+    NOT_UNICODE,
+    ChatFields,
+    SkippedRow,
+    has_schema,
+    has_strict_tool,
+    output_limit,
+)
 from workloads.sources.prompt_marker import marked_fields, marked_messages, marker, marker_room
 from workloads.sources.prompt_overlap import PrefixIndex, index_prefixes, spread
 from workloads.tokenizer.template import Messages
@@ -202,6 +210,7 @@ def open_logs(
         notes=(f"{what}: a row is a session, and its input lengths are estimates", pause_note(steps, file)),
         arrival_s=starts if is_timed else None,
         has_schemas=any(has_schema(_decode(log.fields[each])) for each in {call.fields for call in calls}),
+        has_strict_tools=any(has_strict_tool(_decode(log.fields[each])) for each in {call.fields for call in calls}),
         **session_facts(steps),
     )
 
