@@ -1,6 +1,6 @@
 """Where a run tries several layouts of an engine, leaves out those that cannot work, each with its reason."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from engines.deployment.layout import has_router
 from engines.launchers import launcher_for
@@ -11,6 +11,7 @@ from harness.plan.candidates import Candidate, UnavailableError, is_other_layout
 from harness.plan.demand import with_demand
 from harness.plan.models import ModelInfo
 from harness.suite.loads import Step
+from harness.suite.spec import Suite
 from reports.store.records import Skipped
 
 
@@ -52,3 +53,16 @@ def check_router(engine: Engine, backend: Backend) -> None:
     launcher_for(engine).check()
     if (found := backend.availability(engine, backend.dry_run)).reason:
         raise UnavailableError(engine.label, found.reason, found.remedy)
+
+
+def check_price(suite: Suite, sizes: Collection[int | None]) -> None:
+    """`sizes` are the counts of GPUs that will be priced, with None for one that is not known."""
+    if suite.price_per_hour and len(set(sizes) - {None}) > 1:
+        raise InputError(
+            "--price-per-hour is one price, and these engines use different numbers of GPUs. "
+            "Give --price-per-gpu-hour instead."
+        )
+    if suite.price_per_gpu_hour and suite.price_per_hour:
+        raise InputError("Give --price-per-gpu-hour or --price-per-hour, and not both.")
+    if suite.price_per_gpu_hour and not any(sizes):
+        raise InputError("--price-per-gpu-hour needs an engine with a known number of GPUs. Use --price-per-hour.")

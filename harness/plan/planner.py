@@ -19,7 +19,7 @@ from harness.job.server import usable_forms
 from harness.job.spec import Job
 from harness.plan.candidates import Candidate, choose_engines
 from harness.plan.demand import with_demand
-from harness.plan.layouts import check_router, fitting
+from harness.plan.layouts import check_price, check_router, fitting
 from harness.plan.models import ModelInfo, data_of, inspect_models
 from harness.plan.run_record import new_run, recorded_suite
 from harness.plan.servers import query_running
@@ -98,15 +98,7 @@ def check_grid(suite: Suite, candidates: list[Candidate], steps: list[Step]) -> 
         raise InputError(
             "--peak is divided by a server's capacity. Add --rate-type capacity and an --slo to find that."
         )
-    if suite.price_per_hour and len({each.gpus for each in candidates} - {None}) > 1:
-        raise InputError(
-            "--price-per-hour is one price, and these engines use different numbers of GPUs. "
-            "Give --price-per-gpu-hour instead."
-        )
-    if suite.price_per_gpu_hour and suite.price_per_hour:
-        raise InputError("Give --price-per-gpu-hour or --price-per-hour, and not both.")
-    if suite.price_per_gpu_hour and not any(each.gpus for each in candidates):
-        raise InputError("--price-per-gpu-hour needs an engine with a known number of GPUs. Use --price-per-hour.")
+    check_price(suite, {each.gpus for each in candidates})
 
 
 def make_jobs(

@@ -142,11 +142,11 @@ def as_tried(start: Start, starts: Sequence[Start], objective: str) -> Tried:
 
 
 def _per_gpu(one: Measurement, other: Measurement, objective: str) -> str:
-    return (
-        ""
-        if size_ratio(one, other, objective) == 1
-        else f"It is compared per GPU: it has {one.gpus}, not {other.gpus}."
-    )
+    if not (one.gpus and other.gpus) or one.gpus == other.gpus:
+        return ""
+    if size_ratio(one, other, objective) == 1:
+        return f"Its count of GPUs is {one.gpus}, not {other.gpus}."
+    return f"It is compared per GPU: it has {one.gpus}, not {other.gpus}."
 
 
 def estimate_gain(pairs: Sequence[tuple[float, float]], below: float = 0.0, above: float = 0.0) -> Gain:

@@ -21,7 +21,9 @@ def describe_verdict(cell: CellResult) -> str:
 
 
 def describe_lead(lead: Lead) -> str:
-    first, second = (f"{c.label} on {c.gpus} GPUs" if lead.ratio.per_gpu else c.label for c in lead.ranked[:2])
+    first, second = (
+        f"{c.label} on {counted(c.gpus or 0, 'GPU')}" if lead.ratio.per_gpu else c.label for c in lead.ranked[:2]
+    )
     ratio = lead.ratio
     margin = f"{ratio.value:.2f}x" + (" per GPU" if ratio.per_gpu else "")
     if ratio.verdict == "too close to call":

@@ -13,7 +13,7 @@ from harness.loadgen.protocols import task_of
 from harness.plan.planner import Plan, make_plan
 from harness.plan.secret_digest import digest_of
 from harness.studies.objective import check_objective
-from harness.studies.tune.space import Space, spaces_of
+from harness.studies.tune.space import Space, is_layout_axis, spaces_of
 from harness.suite.loads import load_specs
 from harness.suite.spec import Entry, Suite
 from reports.analysis.objective import CAPACITY
@@ -69,6 +69,7 @@ def set_up(asked: Suite, command: str, *, seed: int | None = None, dry_run: bool
     if asked.restart == "never":
         raise InputError("A gain is confirmed on fresh servers, which --restart never forbids. Use --restart repeat.")
     objective = objective_of(asked)
+    asked = structs.replace(asked, engines=[_as_one_replica(entry, asked) for entry in asked.engines])
     seed = seed if asked.seed is None else asked.seed
     plan = make_plan(
         structs.replace(asked, seed=seed, repeats=asked.repeats or DEFAULT_REPEATS, baseline=None),
@@ -90,6 +91,15 @@ def set_up(asked: Suite, command: str, *, seed: int | None = None, dry_run: bool
     redact.remember(secrets)
     plan.run.command = _masked(plan.run.command, secrets)
     return Setup(asked, plan, spaces, objective, asked.budget or DEFAULT_BUDGET)
+
+
+def _as_one_replica(entry: Entry, suite: Suite) -> Entry:
+    """A plain command is given all the GPUs. Where its layouts compete for each GPU, it must have only its own."""
+    axes = (name.rpartition(".") for name in suite.space)
+    own = (key for owner, _, key in axes if owner in ("", entry.name, entry.label))
+    if entry.command and "replicas" not in suite.settings and any(is_layout_axis(entry.command, key) for key in own):
+        return structs.replace(entry, settings={"replicas": 1} | entry.settings)
+    return entry
 
 
 def _masked(command: str, secrets: list[str]) -> str:

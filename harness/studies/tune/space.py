@@ -23,7 +23,7 @@ from harness.host.machine import this_machine
 from harness.job.spec import Job
 from harness.loadgen.limits import usable_cores
 from harness.plan.grid import spelled
-from harness.plan.layouts import check_router, misfit
+from harness.plan.layouts import check_price, check_router, misfit
 from harness.plan.planner import Plan
 from harness.studies.study import entry_of
 from harness.studies.tune.search import Grid, Point
@@ -61,9 +61,7 @@ class Space:
 
     @property
     def layout_axes(self) -> tuple[int, ...]:
-        return tuple(
-            n for n, axis in enumerate(self.axes) if axis.key in LAYOUT_AXES and not _fills(self.engine, axis.key)
-        )
+        return tuple(n for n, axis in enumerate(self.axes) if is_layout_axis(self.engine.command, axis.key))
 
     def values(self, point: Point) -> dict[str, Any]:
         chosen = {axis.key: self.choices(axis)[index] for axis, index in zip(self.axes, point, strict=True)}
@@ -170,9 +168,18 @@ def _takers(name: str, engines: list[Engine]) -> list[int]:
     if not having:
         hint = nearest(key, set().union(*known.values()))
         raise InputError(f"--space {name}: no such engine of this run has the setting {key!r}.{hint}")
-    if not (free := [index for index in having if key not in engines[index].settings or _fills(engines[index], key)]):
+    if not (free := [index for index in having if not _is_fixed(engines[index], key)]):
         raise InputError(f"--space {name} varies a setting that --set or the suite fixes. Leave one of the two out.")
     return free
+
+
+def _is_fixed(engine: Engine, key: str) -> bool:
+    return key in engine.settings and not _fills(engine, key) and (key, engine.settings[key]) != ("replicas", 1)
+
+
+def is_layout_axis(command: str | None, key: str) -> bool:
+    """A placeholder is the command's own affair, unless its name says how many GPUs the command needs."""
+    return key in GPU_FACTORS or (key in LAYOUT_AXES and f"{{{key}}}" not in (command or ""))
 
 
 def _keys(engine: Engine) -> set[str]:
@@ -222,18 +229,25 @@ def _space(job: Job, asked: dict[str, list[Any]], conditions: Conditions) -> Spa
 
 
 def _misfits(space: Space, job: Job, plan: Plan) -> dict[Point, Skipped]:
-    """The layouts that cannot run, which are found now so that they cost none of the budget."""
+    """The layouts that cannot run or are nothing new, which are found now so that they cost none of the budget."""
     axes, engine, found = [space.axes[index] for index in space.layout_axes], space.engine, {}
     if (count := math.prod(len(space.choices(axis)) for axis in axes)) > MOST_LAYOUTS:
         raise InputError(f"--space makes {count:,} layouts, and the limit is {MOST_LAYOUTS:,}. List fewer values.")
-    for place in filter(any, product(*(range(len(space.choices(axis))) for axis in axes))):
-        values = {axis.key: space.choices(axis)[index] for axis, index in zip(axes, place, strict=True) if index}
+    labels: dict[str, str] = {}  # of the layouts that stay, by what they start
+    sizes = set()
+    for place in product(*(range(len(space.choices(axis))) for axis in axes)):
+        chosen = {axis.key: space.choices(axis)[index] for axis, index in zip(axes, place, strict=True)}
+        values = {key: value for key, value in chosen.items() if value is not None}
         label = " ".join([engine.label, *(f"{key}={spelled(value)}" for key, value in values.items())])
         laid_out = structs.replace(_with_values(engine, values), label=label)
-        if reason := misfit(laid_out, job.steps, plan.models[engine.model], plan.backend):
+        if any(place) and (reason := misfit(laid_out, job.steps, plan.models[engine.model], plan.backend)):
             found[place] = reason
+        elif (twin := labels.setdefault(repr(_launch(laid_out)), label)) != label:
+            found[place] = Skipped(label, f"it is the same as {twin}", "")
         else:
             check_router(laid_out, plan.backend)
+            sizes.add(launcher_for(laid_out).gpus_needed() if engine.gpu_ids else 0)
+    check_price(plan.suite, sizes)
     return found
 
 
@@ -246,6 +260,7 @@ def _usable(engine: Engine, axis: Axis) -> tuple[Axis, list[str]]:
         except EngineError as error:
             refusals.append(redact.redact(str(error)))
             continue
+        same &= axis.key != "colocate"  # which changes something only together with another axis
         if same and _is_number(value):
             default = value
         values += [] if same else [value]
@@ -270,7 +285,7 @@ def _with_values(engine: Engine, values: dict[str, Any]) -> Engine:
     command = (
         shlex.join(_filled(shlex.split(engine.command), filling)) if engine.command and filling else engine.command
     )
-    settings = engine.settings | {key: value for key, value in values.items() if key not in filling}
+    settings = engine.settings | {k: value for k, value in values.items() if k not in filling or k in GPU_FACTORS}
     return structs.replace(engine, command=command, settings=settings)
 
 

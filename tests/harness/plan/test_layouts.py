@@ -65,3 +65,34 @@ def test_a_tuning_spends_no_start_on_a_layout_that_does_not_fit():
     assert len(tried) == setup.starts(space) == 6
     assert max(each.get("replicas", 1) * each.get("tensor_parallel", 1) for each in tried) == 4
     assert len(setup.plan.run.skipped) == 3
+
+
+def layouts_tried(setup):
+    """The count of GPUs that each start of the search gets, by its settings."""
+    [space], results, found = setup.spaces, [], {}
+    while point := next_point(space.grid, results, seed=0):
+        results.append(Result(point, 0.0, True))
+        plan = planner.make_plan(setup.suite([space.entry(point, "x", setup.asked)]), "", dry_run=True)
+        found[" ".join(f"{key}={value}" for key, value in space.values(point).items())] = plan.jobs[0].gpus
+    return found
+
+
+def test_a_tuned_command_is_charged_only_for_the_gpus_of_its_layout():
+    space = {"tensor_parallel": [1, 4], "replicas": [2]}
+    suite = suite_of(engines=[{"command": "serve {port} -tp {tensor_parallel}"}], space=space, price_per_gpu_hour=2)
+    assert layouts_tried(set_up(suite, "", dry_run=True)) == {
+        "tensor_parallel=1": 1,
+        "tensor_parallel=1 replicas=2": 2,
+        "tensor_parallel=4": 4,
+    }
+
+
+def test_a_tuning_tries_each_distinct_layout_once():
+    space = {"replicas": [2], "colocate": [True], "router": ["round_robin"]}
+    setup = set_up(suite_of(engines=[{"command": "serve {port}"}], space=space), "", dry_run=True)
+    assert layouts_tried(setup) == {"": 1, "router=round_robin": 1, "replicas=2": 2, "replicas=2 colocate=True": 1}
+
+
+def test_a_tuning_does_not_give_layouts_of_unequal_size_one_price():
+    with pytest.raises(InputError, match="Give --price-per-gpu-hour instead"):
+        set_up(suite_of(space={"replicas": [2]}, price_per_hour=2), "", dry_run=True)
