@@ -201,7 +201,8 @@ def test_prefix_cache_its_metrics_and_its_reset(tiny):
     assert tiny.post({}, "/reset_prefix_cache").json() == {"success": True}
     assert cached() == 0
     grown = {name: value - before[name] for name, value in tiny.metrics().items() if name.endswith("_total")}
-    assert grown == {"num_preemptions_total": 0, "prefix_cache_hits_total": 32, "prefix_cache_queries_total": 120}
+    cache = {"num_preemptions_total": 0, "prefix_cache_hits_total": 32, "prefix_cache_queries_total": 120}
+    assert grown == cache | {"request_success_total": 3, "generation_tokens_total": 3}
 
 
 def test_facts_and_the_key(tiny):

@@ -182,7 +182,7 @@ def parse_body(data: bytes, kind: type[B]) -> B:
         given = msgspec.json.decode(data, type=dict[str, Any])
         fields = {name: value for name, value in given.items() if value is not None}
         for name, neutral in NEUTRAL.items():
-            if fields.pop(name, neutral) != neutral:
+            if name not in kind.__struct_fields__ and fields.pop(name, neutral) != neutral:
                 raise ApiError(f"{name} is not supported; leave it out")
         return msgspec.convert(fields, kind, str_keys=True)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
