@@ -32,9 +32,9 @@ def reply(*calls, text="", cut_off=False):
 @pytest.fixture
 def verdict(monkeypatch):
     monkeypatch.setattr(checker, "LONGEST_CHECK_S", 0.2)
-    handler, own = signal.getsignal(signal.SIGVTALRM), Checker()
+    handler, own = signal.getsignal(signal.SIGPROF), Checker()
     yield lambda *given: (found := own.verdict(*given)) and (found.is_valid, found.reason)
-    signal.signal(signal.SIGVTALRM, handler)
+    signal.signal(signal.SIGPROF, handler)
 
 
 @pytest.mark.parametrize(
@@ -69,15 +69,34 @@ def against(schema):
         ({"response_format": {"type": "json_object"}}, "1", (False, "the reply breaks its schema")),
         ({"response_format": {"type": "text"}}, "1", None),
         (against({"type": "dict"}), "{}", (None, "the schema is not valid JSON Schema")),
-        (against({"pattern": "("}), '"a"', (None, "the schema is not valid JSON Schema")),
+        (against({"items": {"pattern": r"\p{L}"}}), "[", (None, "Python cannot read a pattern of the schema")),
+        (against({"items": {"$ref": "other.json"}}), "[", (None, "a $ref leads outside the schema")),
+        (against({"$defs": {"n": {"$id": "n.json", "const": 1}}, "$ref": "n.json"}), "1", (True, "")),
+        (against({"$schema": ["a list"]}), "1", (None, "the schema is not valid JSON Schema")),
+        (against({"items": {"multipleOf": 0.01}}), '[19.99, 3, "a"]', (True, "")),
+        (against({"multipleOf": 0.01}), "19.995", (False, "the reply breaks its schema")),
         (against({"pattern": "^(a+)+$"}), json.dumps("a" * 60 + "!"), (None, "the check took too long")),
         (against({"$ref": "#"}), "1", (None, "the schema or the reply is nested too deeply")),
-        (against({}), "[" * 100_000, (None, "the schema or the reply is nested too deeply")),
+        (against({}), "[" * 100_000, (False, "the reply is not JSON")),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_a_json_reply_meets_its_schema_and_no_schema_hangs_the_check(verdict, fields, text, expected):
     assert verdict(check_json, fields, reply(text=text)) == expected
+
+
+@pytest.mark.parametrize("kept", [reply(("f", "{}")), reply(("f", "{")), reply(("g", "{}")), reply(text="Hello")])
+def test_a_tool_whose_schema_can_pass_no_reply_fails_none(verdict, kept):
+    fields = {"tools": [{"function": {"name": "f", "parameters": {"type": "dict"}}}], "tool_choice": "required"}
+    assert verdict(check_tool_calls, fields, kept) == (None, "the schema is not valid JSON Schema")
+
+
+def test_a_pattern_cannot_take_the_machines_memory():
+    checks = ReplyChecks()
+    checks.plan(0, Request([], None, 1, **against({"pattern": "(?:){300000000}"})))
+    checks.keep(0, reply(text='"a"'))
+    checks.run([False])
+    assert checks.unchecked in ({"the check took too much memory": 1}, {"the check took too long": 1})
 
 
 def test_no_reference_is_fetched(verdict, tmp_path):
