@@ -235,6 +235,12 @@ INVALID_REPLIES = Kind(
     "Some tool calls or JSON replies break their schemas. That may be the model's doing",
     "Compare with another engine, and raise the output limit if replies were cut off.",
 )
+NO_TOOL_CALLS = Kind(
+    "no_tool_calls",
+    "warning",
+    "Tools were offered, but no reply called one, so the figures may be those of plain chat",
+    "Check that the model's chat template takes tools, and that the engine has the tool parser for it.",
+)
 UNCHECKED_REPLIES = Kind(
     "unchecked_replies",
     "warning",

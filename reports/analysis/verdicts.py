@@ -28,7 +28,7 @@ def examine(
         *check_outcomes(trial, records, run, requests),
         *check_consistency(trial, records, requests),
         *check_lengths(trial, records),
-        *check_replies(trial),
+        *check_replies(trial, records),
         *check_claims(trial, records),
         *check_cache_hits(trial, records),
         *check_saturation(trial, records),

@@ -3,10 +3,16 @@
 from collections.abc import Iterator
 
 from reports import findings
-from reports.store.records import Finding, Trial
+from reports.metrics import formulas
+from reports.store.records import UNKNOWN, Check, Finding, Records, Trial
+
+FEWEST_OFFERS = 5  # of fewer requests with tools, none may have needed one
 
 
-def check_replies(trial: Trial) -> Iterator[Finding]:
+def check_replies(trial: Trial, records: Records) -> Iterator[Finding]:
+    offers = records.tool_call[formulas.counted(records) & (records.tool_call != UNKNOWN)]
+    if len(offers) >= FEWEST_OFFERS and (offers == Check.NOT_COUNTED).all() and not trial.unchecked_replies:
+        yield findings.NO_TOOL_CALLS.finding(f"{len(offers):,} requests offered tools, and no reply called one.")
     if trial.invalid_replies:
         yield findings.INVALID_REPLIES.finding(f"Some replies were not valid: {_by_reason(trial.invalid_replies)}.")
     if trial.unchecked_replies:

@@ -28,6 +28,11 @@ def test_replies_that_end_by_themselves_are_counted_and_have_no_wrong_length(mak
     assert make.cell(make.steady()).metrics.valid_share is None
 
 
+def test_a_lone_engine_that_never_calls_a_tool_gets_a_warning(make):
+    assert codes(make.cell(replies(make, 0, 0, 20))) == {"no_tool_calls"}
+    assert not codes(make.cell(replies(make, 1, 0, 19)))
+
+
 @pytest.mark.parametrize(("counts", "stands_out"), [((10, 10), True), ((0, 0, 20), True), ((17, 3), False)])
 def test_an_engine_with_far_fewer_valid_replies_is_named_and_not_ranked(make, counts, stands_out):
     good, other = cells(make, good=replies(make, 20), other=replies(make, *counts))
