@@ -21,9 +21,14 @@ class Format(NamedTuple):
 
 
 _DEEPSEEK_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"
+_DEEPSEEK_V41 = "\\Adeepseek_v41|<\uff5cDSML\uff5c calls>"
+_LAGUNA = Format("<available_tools>.*<arg_key>|<arg_key>.*<available_tools>", "poolside_v1", "poolside_v1")
+_INKLING = Format(r"<\|content_invoke_tool_json\|>", "inkling", "inkling")
+_MUSE = Format("<atem:function_calls>", "muse_glimmer", "muse")
 # In both tables, the first format whose sign is found is the model's.
 TOOL_FORMATS = {
     "harmony": Format(r"<\|channel\|>", "openai", "gpt-oss"),
+    "deepseek-v4.1": Format(_DEEPSEEK_V41, "deepseek_v41", "deepseekv41"),
     "deepseek-v4": Format(r"\Adeepseek_v4\n", "deepseek_v4", "deepseekv4", "deepseek-v4", None, "deepseekv4"),
     "deepseek-v3.2": Format(
         r"\Adeepseek_v32\n", "deepseek_v32", "deepseekv32", "deepseek-v32", "deepseek_v32", "deepseekv32"
@@ -33,6 +38,10 @@ TOOL_FORMATS = {
     ),
     "deepseek-v3.1": Format(_DEEPSEEK_CALLS, "deepseek_v31", "deepseekv31", None, "deepseek_v31"),
     "kimi-k2": Format(r"<\|tool_calls_section_begin\|>", "kimi_k2", "kimi_k2", "kimi_k2", "kimi_k2", "kimi_k2"),
+    "laguna": _LAGUNA,
+    "inkling": _INKLING,
+    "muse": _MUSE,
+    "lfm2": Format(r"<\|tool_call_start\|>|\Alfm2", "lfm2", "lfm2"),
     "glm-4.7": Format(r"\{function-name\}<arg_key>", "glm47", "glm47", "glm47", None, "glm47"),
     "glm-4.5": Format("<arg_key>", "glm45", "glm45", None, None, "glm45"),
     "minimax-m2": Format("<minimax:tool_call>", "minimax_m2", "minimax-m2"),
@@ -56,12 +65,16 @@ TOOL_FORMATS = {
 }
 REASONING_FORMATS = {
     "harmony": Format(r"<\|channel\|>", "openai_gptoss", "gpt-oss"),
+    "deepseek-v4.1": Format(_DEEPSEEK_V41, "deepseek_v41", "deepseek-v41"),
     "deepseek-v4": Format(r"\Adeepseek_v4\n", "deepseek_v4", "deepseek-v4", "deepseek-v4"),
     "deepseek-v3.2": Format(r"\Adeepseek_v32\n", "deepseek_v3", "deepseek-v3", "deepseek-v32"),
     "deepseek-v3.1": Format(rf"\bthinking is defined.*{_DEEPSEEK_CALLS}", "deepseek_v3", "deepseek-v3", "deepseek-v3"),
     "kimi-k2": Format(
         r"\A(?=.*<think>).*<\|tool_calls_section_begin\|>", "kimi_k2", "kimi_k2", "default", "deepseek-r1"
     ),
+    "laguna": _LAGUNA,
+    "inkling": _INKLING,
+    "muse": _MUSE,
     "glm-4.5": Format("<arg_key>", "glm45", "glm45", "default", None, "glm45"),
     "minimax-m2": Format("<minimax:tool_call>", "minimax_m2", "minimax", "default", "deepseek-r1"),
     "gemma-4": Format(r"\Agemma4", "gemma4", "gemma4"),

@@ -300,6 +300,9 @@ def test_a_drafts_folder_is_mounted_in_docker(engine, name, tmp_path, monkeypatc
         ("<tool_call> {% if add_generation_prompt %}<think>", ("hermes", "always")),
         ("<tool_call>\n<function=f>\n<parameter=p>", ("qwen3-coder", None)),
         ("<|start_header_id|>ipython", ("llama-3", None)),
+        ("<available_tools> <tool_call><arg_key>", ("laguna", "laguna")),
+        ("<tools> <tool_call><arg_key>", ("glm-4.5", "glm-4.5")),
+        ("enable_thinking <think> <\uff5cDSML\uff5c calls>", ("deepseek-v4.1", "deepseek-v4.1")),
     ],
 )
 def test_a_models_parsers_follow_from_its_chat_template(template, formats):
