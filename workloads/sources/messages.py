@@ -43,9 +43,8 @@ def read_message(entry: dict[str, Any], of_agent: bool = False, images: bool = F
     message: dict[str, Any] = {"role": role, "content": content} | ({PARTS: parts} if parts else {})
     message |= {name: fields[name] for name in ("name", "tool_calls", "tool_call_id") if fields.get(name)}
     if of_agent:
-        message |= {
-            name: fields[name] for name in ("reasoning_content", "reasoning") if isinstance(fields.get(name), str)
-        }
+        if isinstance(reasoning := fields.get("reasoning_content", fields.get("reasoning")), str):
+            message["reasoning_content"] = reasoning  # vLLM reads either name, and SGLang only this one
         if "tool_calls" in message:
             message["tool_calls"] = _tool_calls(message["tool_calls"])
             message["content"] = None if entry.get("content", "") is None else content

@@ -45,6 +45,7 @@ def _read(row: Row, columns: PromptColumns, file: FileData, as_chat: bool, has_t
     system = row.get(columns.system or "")
     opening = [{"role": "system", "content": system}] if isinstance(system, str) and system.strip() else []
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        has_tools = has_tools or any(entry.get("tool_calls") for entry in value)
         messages = [read_message(entry, has_tools, images=True) for entry in value]
         if messages and messages[0]["role"] != "system":
             messages = opening + messages
@@ -95,7 +96,8 @@ def _is_count(value: Any) -> bool:
 
 def _one_request(messages: Messages, output: int | str | None) -> Conversation:
     if messages and messages[-1]["role"] == "assistant":
-        messages, output = messages[:-1], output or messages[-1]["content"] or None
+        *messages, reply = messages
+        output = output or (generated_text([reply]).decode() if "tool_calls" in reply else reply["content"]) or None
     asked = [message["content"] for message in messages if message["role"] == "user"]
     if not asked:
         raise SkippedRow(NO_TURNS)

@@ -231,3 +231,14 @@ def test_a_choice_of_none_and_a_schemas_large_numbers_are_kept(write, sent):
 def test_prompts_with_the_columns_of_an_agents_log_stay_prompts(write, sent):
     row = {"text": "a b", "conversation_id": 1, "role": "user", "attributes": {}, "start_time": 0}
     assert sent(write("p.jsonl", [row]), kind="text")[0].prompt == "a b"
+
+
+def test_a_history_with_calls_is_an_agents_even_without_tools(write, sent):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": {"a": "b" * 2000}}}
+    calling = {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": [call]}
+    messages = [user("a"), calling, {"role": "tool", "tool_call_id": "c", "content": "1"}, calling]
+    (request,) = sent(write("p.jsonl", [{"messages": messages}]))
+    recorded = request.prompt[1]
+    assert (recorded["content"], recorded["reasoning_content"], "reasoning" in recorded) == (None, "Hm.", False)
+    assert json.loads(recorded["tool_calls"][0]["function"]["arguments"]) == call["function"]["arguments"]
+    assert request.output_tokens > 256  # from the last call, not the default
