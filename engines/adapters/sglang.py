@@ -88,6 +88,9 @@ def launch(engine: Engine, site: Site) -> Launch:
 
     # By default its /health generates a token.
     env = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0", **loopback_only(site, "SGLANG_HOST_IP")}
+    if values.get("tokenizer_worker_num", 1) > 1:
+        # By default a worker that is still importing after 10 s is killed and started again, without end.
+        env["SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT"] = "600"
     if (forced := forced_guesses(engine, effective)) is not None:  # By default it would write one fixed token.
         env |= {"SGLANG_SIMULATE_ACC_LEN": f"{1 + forced:g}", "SGLANG_SIMULATE_ACC_TOKEN_MODE": "real-draft-token"}
     if context := values.get("max_context") or engine.model_context:

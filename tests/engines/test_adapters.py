@@ -176,6 +176,10 @@ def test_sglang_has_room_for_a_request_that_fills_max_context(plan):
     assert "--context-length 4104" in line(plan("sglang", model_context=4096))  # an evaluation, which may fill it
 
 
+def test_sglangs_tokenizer_workers_get_time_to_import(plan):
+    assert int(plan("sglang", {"tokenizer_worker_num": 4}).env["SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT"]) >= 300
+
+
 def test_xllm_gets_a_process_and_a_port_for_each_device(plan):
     commands = plan("xllm", {"tensor_parallel": 2, "data_parallel": 2}).commands
     assert [command[command.index("--port") + 1] for command in commands] == ["9000", "9001", "9002", "9003"]
