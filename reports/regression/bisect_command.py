@@ -77,7 +77,7 @@ def _as_measured(cell: CellResult, source: Source, results: Results) -> list[str
 
     kept = _without(words[2:], _OF_THE_RUN | _CHOOSING | (_OF_MODAL if elsewhere else set()), applies)
     if source.command or "--label" in flags:
-        added = ["--command", source.command] if source.command else ["--engine", cell.engine]
+        added = ["--command", _unquoted(source.command)] if source.command else ["--engine", cell.engine]
         added += ["--label", label] if label != cell.engine else []
     else:
         added = ["--engine", label]  # a suite's entry is chosen by its label
@@ -86,6 +86,11 @@ def _as_measured(cell: CellResult, source: Source, results: Results) -> list[str
     added += ["--on", "local"] if elsewhere else []
     added += [] if source.command or cell.engine in _IN_TREE else _FROM_SOURCE
     return ["harness", "bisect", *kept, *added]
+
+
+def _unquoted(command: str) -> str:
+    """No shell reads a --command, so its placeholders need no quotes, which would be quoted once more."""
+    return " ".join(w if re.fullmatch(r"[\w@%+=:,./{}-]+", w) else shlex.quote(w) for w in shlex.split(command))
 
 
 def _without(words: Sequence[str], flags: Container[str], applies: Callable[[str], bool]) -> Iterator[str]:

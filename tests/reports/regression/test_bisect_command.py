@@ -44,3 +44,12 @@ def test_the_nightly_gate_goes_back_to_the_last_night_that_was_fast(make, tmp_pa
     for speed, commit in [(1, "a"), (1.01, "b"), (1, "c"), (0.5, "d"), (0.5, "e")]:
         judgement = add_night(tmp_path / "history", run(make, speed, commit))
     assert judgement.comparison.bisect[1].endswith(f"--good {'c' * 12} --bad {'e' * 12}")
+
+
+def test_a_command_is_quoted_only_where_it_must_be(make):
+    served = shlex.join(["{checkout}/serve", "{port}", "two words"])
+    base, new = (
+        run(make, speed, None, server={"source": Source(commit=commit * 40, repo="/repo", command=served)})
+        for speed, commit in ((1, "a"), (0.5, "b"))
+    )
+    assert "{checkout}/serve {port} 'two words'" in shlex.split(compare(base, new).bisect[1])
