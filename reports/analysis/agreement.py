@@ -167,7 +167,7 @@ def _score(engine: _Engine, others: list[_Engine]) -> Agreement:
 def _peers(engine: _Engine, others: list[_Engine]) -> tuple[list[_Engine], str]:
     """The engines whose answers can speak against this one's; and the reason, should there be none."""
     if not others or engine.unchecked:
-        return [], (others and engine.unchecked) or "it is the only engine on this model"
+        return [], (others and engine.unchecked) or "its run had no other engine on this model"
     if not (peers := [other for other in others if not other.unchecked]):
         return [], "no other engine's answers can be compared"
     # Broken engines would vouch for each other, and nonsense is nonsense in either form of prompt.

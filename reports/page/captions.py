@@ -8,6 +8,7 @@ from reports import findings
 from reports.analysis.capacity import is_overloaded_probe
 from reports.findings import has_finding, kinds_in
 from reports.results import CellResult
+from reports.text.answer import UNNAMED, split_label
 from reports.text.formatting import counted
 
 
@@ -34,6 +35,15 @@ def tags(cell: CellResult) -> list[str]:
         f"{lost:,} lost": lost > 0 and cell.valid,
     }
     return [mark for mark, applies in marks.items() if applies] + caveats([cell])
+
+
+def engines(cells: Sequence[CellResult]) -> str:
+    """For the title: their labels, without the runs' ids that a merge adds, or their names if the labels are many."""
+    labels = [*dict.fromkeys(split_label(cell.label)[0] for cell in cells)]
+    if len(labels) <= 4:
+        return listed(labels, "", 4)
+    names = dict.fromkeys(cell.label if cell.engine in UNNAMED else cell.engine for cell in cells)
+    return f"{listed([*names], 'engine', 5)}, in {len(labels)} settings,"
 
 
 def lengths(data: str) -> tuple[int, int] | None:

@@ -132,7 +132,7 @@ def test_agreement_says_when_it_does_not_apply(make):
     dummy = answering(make, "c", ["z"], settings={"dummy_weights": True})
     rows = make.results(answering(make, "a", ["x"]) + answering(make, "b", ["y"], "chat") + dummy).agreement
     rows += make.results(answering(make, "a", ["x"])).agreement
-    for row, reason in zip(rows, ("form", "form", "dummy weights", "only engine"), strict=True):
+    for row, reason in zip(rows, ("form", "form", "dummy weights", "no other engine"), strict=True):
         assert row.score is None and reason in row.note
 
 

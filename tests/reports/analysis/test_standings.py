@@ -225,6 +225,7 @@ def test_in_a_merge_the_sentence_holds_the_leader_against_a_rival_and_not_its_ow
     first = make.results(engine("a", 2) + engine("b", 1), id="20260101-000000-aaa")
     second = make.results(engine("a", 4), id="20260102-000000-bbb")
     assert "a (run bbb) leads in throughput, 4.00x as fast as b," in terminal(merge([first, second]))
+    assert "<h1>a and b on m</h1>" in render(merge([first, second]))
 
 
 def test_a_cause_that_recurs_is_given_once_for_each_rival(make):
