@@ -2,7 +2,6 @@
 
 import random
 import socket
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,37 +15,38 @@ _BLOCKS = range(10016, 32000, PORT_BLOCK)
 _GPU_SLACK_BYTES = 256 << 20
 _GPU_WAIT_S = 20.0
 
-_lock = threading.Lock()
-_reserved: set[int] = set()
-
 
 def is_free(port: int) -> bool:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError:
-            return False
+        return _binds(probe, port)
+
+
+def _binds(unbound: socket.socket, port: int) -> bool:
+    try:
+        unbound.bind(("127.0.0.1", port))
+    except OSError:
+        return False
     return True
 
 
 @contextmanager
 def reserved_port(port: int | None) -> Iterator[int]:
-    with _lock:
+    """An engine binds its port only once it has loaded. Until then, the UDP port of the same number keeps other jobs
+    off it, those of other processes too.
+    """
+    with socket.socket(type=socket.SOCK_DGRAM) as claim:
         if port is None:
-            blocks = (start for start in random.SystemRandom().sample(_BLOCKS, len(_BLOCKS)) if start not in _reserved)
-            port = next((start for start in blocks if all(map(is_free, range(start, start + PORT_BLOCK)))), None)
+            blocks = random.SystemRandom().sample(_BLOCKS, len(_BLOCKS))
+            free = (start for start in blocks if all(map(is_free, range(start, start + PORT_BLOCK))))
+            port = next((start for start in free if _binds(claim, start)), None)
             if port is None:
                 raise EngineError("No port is free for the engine. Stop some servers on this machine.")
         elif not 0 < port < 65536:
             raise EngineError(f"{port} is not a port. Choose one from 1 to 65535.")
-        elif port in _reserved or not is_free(port):
+        elif not (is_free(port) and _binds(claim, port)):
             raise EngineError(f"Port {port} is taken. Stop what listens there, or choose another port.")
-        _reserved.add(port)
-    try:
         yield port
-    finally:
-        _reserved.discard(port)
 
 
 @contextmanager
