@@ -20,6 +20,8 @@ def steady_span(trial: Trial, records: Records) -> Span | None:
         return span
     if not trial.cell.is_open_loop:
         return _whole_rounds(trial, records, span) if trial.window else span
+    if trial.cell.rate_type == "replay" and (not trial.window or span[1] >= np.nanmax(records.ended) - _INSTANT_S):
+        return span  # all of the trace's sessions, whole
     if trial.cell.unit == "sessions":
         return _with_every_turn(trial, records, span)
     return _after_ramp(trial, records, span) if trial.window else span
@@ -65,8 +67,6 @@ def _whole_rounds(trial: Trial, records: Records, window: Span) -> Span | None:
 def _after_ramp(trial: Trial, records: Records, window: Span) -> Span | None:
     """An open loop fills the engine over one request's time, and gives less than its rate until then."""
     start, end = window
-    if trial.cell.rate_type == "replay" and end >= np.nanmax(records.ended) - _INSTANT_S:
-        return window  # all of the trace's requests, whole
     began = float(np.nanmin(records.sent))
     latest = end - _LEAST_STEADY_SHARE * (end - start)
     if not trial.held_load and began + _quickest_s(records) > latest:
