@@ -1,9 +1,10 @@
-"""What the gate judges besides speed: the answers, the stream, the SLO and the capacity."""
+"""What the gate judges besides speed: the answers, the valid replies, the stream, the SLO and the capacity."""
 
 from collections.abc import Hashable, Iterator, Sequence
 
 from reports import findings
 from reports.analysis.agreement import OPENING_CHARACTERS, QUESTIONS, agreement, asked_trial, similarity
+from reports.analysis.validity import shortfall
 from reports.findings import has_finding
 from reports.grouping import group_by, listed
 from reports.metrics.intervals import repeat_values
@@ -64,6 +65,17 @@ def _example(ours: Sequence[str], theirs: Sequence[str]) -> str:
     question, *replies = min(zip(QUESTIONS, ours, theirs, strict=False), key=lambda row: similarity(row[1:2], row[2:]))
     before, after = (reply.lstrip()[:OPENING_CHARACTERS] for reply in replies)
     return f"To {question!r} the base said {before!r}, and the new side {after!r}."
+
+
+def check_valid_replies(pairs: Sequence[Pair], with_model: bool) -> Iterator[Check]:
+    """The probe's questions use no tool and no schema, so a broken parser or grammar shows only here."""
+    for before, after in pairs:
+        if text := fewer_valid_since(before, after):
+            yield Check("failed", f"Fewer valid replies on {name_cells([after], with_model)}: {text}")
+
+
+def fewer_valid_since(before: CellResult, after: CellResult) -> str | None:
+    return shortfall(after, before) if before.valid and after.valid else None
 
 
 def check_streams(pairs: Sequence[Pair], metrics: Sequence[str], with_model: bool) -> Iterator[Check]:

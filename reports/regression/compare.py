@@ -18,6 +18,7 @@ from reports.regression.checks import (
     check_capacity,
     check_slo,
     check_streams,
+    check_valid_replies,
     withheld_since,
 )
 from reports.regression.matching import Pair, Sides, with_label
@@ -66,6 +67,7 @@ def compare(
         vanished=vanished_cells(gone, sides.new.cells),
         checks=[
             *check_answers(sides),
+            *check_valid_replies(pairs, sides.several_models),
             *check_streams(pairs, metrics, sides.several_models),
             *check_slo(sides, pairs),
             *check_capacity(sides, threshold),

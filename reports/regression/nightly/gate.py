@@ -10,10 +10,16 @@ from reports.grouping import group_by
 from reports.metrics.intervals import repeat_values, variance
 from reports.metrics.resources import device_of
 from reports.regression.bisect_command import bisect_advice
-from reports.regression.checks import answers_differ, check_streams, withheld_since
+from reports.regression.checks import (
+    answers_differ,
+    check_streams,
+    check_valid_replies,
+    fewer_valid_since,
+    withheld_since,
+)
 from reports.regression.nightly.baseline import Baseline, Point, baseline_of
 from reports.regression.nightly.nights import Night, Past
-from reports.regression.nightly.references import check_servers, check_slos, stopped_streaming
+from reports.regression.nightly.references import check_servers, check_slos, losses
 from reports.regression.nightly.windows import Outcome, judge_metrics
 from reports.regression.outcome import DEFAULT_METRICS, Check, Comparison, name_cells, vanished_cells
 from reports.regression.significance import Change
@@ -39,7 +45,8 @@ def judge_night(earlier: Sequence[Night], results: Results, threshold: float) ->
         lambda pair: pair[1].id,
     )
     alike = [(_alike(pasts.get(cell.id, []), cell), cell) for cell in results.cells]
-    unstreamed = stopped_streaming(alike)
+    unstreamed = losses(alike, lambda before, cell: withheld_since(before, cell, DEFAULT_METRICS))
+    less_valid = losses(alike, fewer_valid_since)
     withheld = {(pair[1].id, path) for pair in unstreamed for path in withheld_since(*pair, DEFAULT_METRICS)}
     metrics, unjudged = [], []
     for past, cell in alike:
@@ -66,13 +73,14 @@ def judge_night(earlier: Sequence[Night], results: Results, threshold: float) ->
         checks=[
             *_not_judged(unjudged, several),
             *of_servers,
+            *check_valid_replies(less_valid, several),
             *check_streams(unstreamed, DEFAULT_METRICS, several),
             *of_slos,
         ],
         warnings=list(_warnings(results, metrics)),
     )
     regressions = {(change.cell.id, change.path) for change in comparison.regressions}
-    failed = {cell.id for cell in (*failed_servers, *failed_slos)} | {cell.id for _, cell in unstreamed}
+    failed = {cell.id for cell in (*failed_servers, *failed_slos)} | {cell.id for _, cell in (*unstreamed, *less_valid)}
     red = failed | {cell.id for cell in comparison.became_invalid} | {cell_id for cell_id, _ in regressions}
     sound = ((_last_sound(past, cell, comparison), cell) for past, cell in alike if cell.id in red)
     comparison.bisect = bisect_advice(comparison, [(before, cell) for before, cell in sound if before], results)

@@ -1,14 +1,14 @@
 """The earlier nights that tonight's answers, stream, capacity and SLO are held against, by the checks of `compare`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import structs
 
 from reports.grouping import group_by, listed
-from reports.regression.checks import check_answers, check_capacity, check_slo, withheld_since
+from reports.regression.checks import check_answers, check_capacity, check_slo
 from reports.regression.matching import Pair, Sides
 from reports.regression.nightly.nights import Night, Past
-from reports.regression.outcome import DEFAULT_METRICS, Check
+from reports.regression.outcome import Check
 from reports.results import CellResult, Results
 
 Checked = tuple[list[Check], list[CellResult]]
@@ -51,12 +51,14 @@ def check_slos(cells: Sequence[tuple[Past, CellResult]], results: Results) -> Ch
     return checks, failing
 
 
-def stopped_streaming(cells: Sequence[tuple[Past, CellResult]]) -> list[Pair]:
-    """The cells whose stream hides a latency, each after the last night of its baseline that had it."""
+def losses(
+    cells: Sequence[tuple[Past, CellResult]], has_lost: Callable[[CellResult, CellResult], object]
+) -> list[Pair]:
+    """The cells that have lost something, each after the last night of its baseline that had it."""
     pairs = []
     for past, cell in cells:
         for night, before in reversed(past):
-            if withheld_since(before, cell, DEFAULT_METRICS):
+            if has_lost(before, cell):
                 pairs.append((before, cell))
                 break
             if cell.id in night.accepted:

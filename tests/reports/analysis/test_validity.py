@@ -3,6 +3,8 @@ import pytest
 from reports.analysis.cells import analyse
 from reports.analysis.comparability import comparable
 from reports.analysis.ranking.confounders import doubt
+from reports.regression.compare import compare
+from reports.regression.nightly.gate import judge_night
 from reports.results import Validity
 from reports.store.records import Check
 
@@ -58,3 +60,21 @@ def test_a_closed_loop_caps_an_agents_sessions_and_not_their_parallel_calls(make
     load = {"rate_type": "concurrency", "concurrency": 1, "unit": "sessions"}
     assert make.cell([make.row(at, session=at) for at in (0, 0, 1, 1)], **load).valid
     assert "inconsistent_records" in codes(make.cell([make.row(0, session=n) for n in (0, 0, 1, 1)], **load))
+
+
+def test_a_release_with_far_fewer_valid_replies_fails_both_gates(make):
+    base, new = (make.results([(make.trial("a"), replies(make, *counts))]) for counts in ((20, 0), (10, 10)))
+    (failure,) = compare(base, new).checked("failed")
+    assert "valid tool call in 10 of 20 replies, and the base in 20 of 20" in failure
+    assert not compare(new, base).failed
+    nights = [judge_night([], base, 0.05)[0]]
+    for _ in range(2):
+        night, comparison = judge_night(nights, new, 0.05)
+        assert comparison.checked("failed") == [failure]
+        nights.append(night)
+
+
+def test_a_replay_of_whole_sessions_has_a_throughput(make):
+    rows = [make.row(at, session=session) for session in (0, 1) for at in (0, 4, 9.81)]
+    cell = make.cell(rows, rate_type="replay", concurrency=None, unit="sessions")
+    assert cell.metrics.output_tokens_per_s == pytest.approx(6) and "short_window" not in codes(cell)
