@@ -17,7 +17,8 @@ from reports.store.records import Part
 
 WORK_TOLERANCE = 0.02
 ESTIMATED_WORK_TOLERANCE = 0.1
-FREE_LENGTH_TOLERANCE = 0.1  # of replies that end by themselves; a lead must then exceed the difference
+# Replies to tools or a schema end by themselves, and each engine words the tools its own way in the prompt.
+FREE_LENGTH_TOLERANCE = 0.1  # a lead must then exceed the difference
 MOST_NAMED = 8
 _FREE_LENGTH_REMEDY = (
     "Replies to tools or a schema end by themselves. Send more requests, and give all one chat template."
@@ -101,10 +102,11 @@ def _same_lengths(group: Sequence[CellResult]) -> bool:
 def equal_work(one: CellResult, other: CellResult) -> bool:
     """Whether the mean input and output lengths agree. Inputs may always differ by one token, for a BOS."""
     tolerance = ESTIMATED_WORK_TOLERANCE if one.tokens.estimated or other.tokens.estimated else WORK_TOLERANCE
-    free = FREE_LENGTH_TOLERANCE if one.tokens.free_length and other.tokens.free_length else 0.0
-    for side, slack, share in (("input", 1, tolerance), ("output", 0, max(tolerance, free))):
+    if one.tokens.free_length and other.tokens.free_length:
+        tolerance = max(tolerance, FREE_LENGTH_TOLERANCE)
+    for side, slack in (("input", 1), ("output", 0)):
         ours, theirs = compared_lengths(one, other, side)
-        if ours and theirs and abs(ours - theirs) > max(slack, share * max(ours, theirs)):
+        if ours and theirs and abs(ours - theirs) > max(slack, tolerance * max(ours, theirs)):
             return False
     return True
 

@@ -20,9 +20,10 @@ def doubt(winner: CellResult, loser: CellResult, path: str, margin: float) -> st
     if estimated and margin < 1 + ESTIMATED_WORK_TOLERANCE and not path.startswith("ttft"):
         return "The margin is within the error of estimated token counts"
     if winner.tokens.free_length:
-        shorter, longer = sorted(length or 1 for length in compared_lengths(winner, loser, "output"))
-        if margin < longer / shorter:
-            return "The margin is within the difference in the lengths of their replies"
+        for side, texts in (("output", "replies"), ("input", "prompts")):
+            shorter, longer = sorted(length or 1 for length in compared_lengths(winner, loser, side))
+            if margin < longer / shorter:
+                return f"The margin is within the difference in the lengths of their {texts}"
     if has_finding(winner, findings.SLOW_CONNECT) and path.startswith(("ttft_ms", "e2e_ms")):
         ours, theirs = (value_of(cell, path.replace("_ms", "_from_due_ms")) or 0 for cell in (winner, loser))
         if ours > theirs:

@@ -6,7 +6,7 @@ from reports.analysis.ranking.confounders import doubt
 from reports.regression.compare import compare
 from reports.regression.nightly.gate import judge_night
 from reports.results import Validity
-from reports.store.records import Check
+from reports.store.records import UNKNOWN, Check
 
 
 def replies(make, valid, invalid=0, uncounted=0, **changes):
@@ -47,6 +47,14 @@ def test_lengths_may_differ_by_a_tenth_and_a_lead_must_exceed_the_difference(mak
     assert comparable(short, near) and not comparable(short, far) and "unequal_work" in codes(far)
     assert "lengths of their replies" in doubt(short, near, "e2e_ms.p50", 1.07)
     assert doubt(short, near, "e2e_ms.p50", 1.09) is None
+
+
+def test_engines_may_word_the_tools_differently_but_not_drop_them(make):
+    rows = {f"n{n}": replies(make, 5, input_tokens=n, asked_input=UNKNOWN) for n in (645, 662, 60)}
+    without, plain, wordy = sorted(cells(make, **rows), key=lambda cell: cell.tokens.input)
+    assert comparable(plain, wordy) and not comparable(plain, without)
+    assert "lengths of their prompts" in doubt(plain, wordy, "e2e_ms.p50", 1.02)
+    assert doubt(plain, wordy, "e2e_ms.p50", 1.03) is None
 
 
 def test_markup_that_a_parser_held_back_is_no_false_count_and_gives_no_tpot(make):
