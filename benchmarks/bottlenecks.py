@@ -36,7 +36,11 @@ def cpu_cases(engine: str) -> dict[str, Case]:
     if engine == "vllm":
         small_cache = "'args=--num-gpu-blocks-override 4'"
     shared = "--data in_out_400_4:prefix=384 --rate-type synchronous --requests 4"
+    one_prefix = "--data in_out_48_24:prefix=32 --rate-type concurrency --concurrency 8 --requests 24 --warmup 1"
     return {
+        "uneven_replicas": Case(
+            f"{one_prefix} --set replicas=2 --set router=cache_aware --set max_running=4", "ttft_ms.p50"
+        ),
         "kv_cache_full": Case(f"{BATCH} --set max_context=128 --set {small_cache}"),
         "batch_cap": Case(f"{BATCH} --set max_running=2", "ttft_ms.p50"),
         "prefill": Case(f"{shared} --set prefix_cache=false", "ttft_ms.p50"),

@@ -1,5 +1,5 @@
 # What the routing policy does to the prefix cache. docs/deployments.md has the command and the figures.
-# Nine prefixes and two replicas: round robin shows each prefix to both, and cache_aware to one.
+# Five prefixes and two replicas: round robin shows each prefix to both, and cache_aware to one.
 name: routers-on-a-cpu
 engines: [llmeng]
 models: [HuggingFaceTB/SmolLM2-135M-Instruct]
@@ -7,10 +7,10 @@ gpus: []
 settings:
   replicas: 2
   router: [round_robin, cache_aware]
-data: ["in_out_288_4:prefix=256:groups=9"]
+data: ["in_out_144_4:prefix=128:groups=5"]
 rate_type: concurrency
 concurrency: 2
-requests: 36
+requests: 20
 warmup: 0
-repeats: 2
+repeats: 3
 seed: 1
