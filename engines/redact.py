@@ -22,7 +22,7 @@ _SHORTEST = 4  # a shorter value is masked where it is given, but not searched f
 _DISTINCT = 8  # a shorter one is found only as a whole word
 
 # Settings of the harness that servers report under the same name.
-_OWN_TEXT = ("served_name", "speculative", "kv_cache", "all_reduce")
+_OWN_TEXT = ("served_name", "speculative", "kv_cache", "all_reduce", "router", "router_program", "kv_transfer")
 _OPERATORS = ("&&", "||", "|", ";", "&")
 _FLAG = re.compile(r"--[a-z][a-zA-Z0-9]{0,23}([-_.][a-z0-9]{1,24})*|-[a-zA-Z]{1,3}|-O\d")
 _TAKES_A_MODEL = re.compile(r"serve|api_server|(.*/)?trtllm-serve")

@@ -54,7 +54,7 @@ OF_A_URL = {"served_name": Setting(str), "flush_cache": Setting(bool), **OF_REQU
 KEY = {"api_key_env": Setting(str)}
 
 GPU_FACTORS = ("tensor_parallel", "data_parallel", "pipeline_parallel")  # one server has their product of GPUs
-LAYOUT_AXES = (*GPU_FACTORS, "expert_parallel", "replicas", "prefill", "decode", "router", "colocate")
+LAYOUT_AXES = (*GPU_FACTORS, "expert_parallel", "replicas", "prefill", "decode", "router", "router_program", "colocate")
 BOOTSTRAP_PORT_OFFSET = 1  # from a prefill or decode member's port to the one on which the KV cache is handed over
 MAX_RUNNING = 256
 OPEN_ENDED_RUNNING = 1024  # for a load with no bound of its own: what vLLM, LMDeploy and xLLM take on an H100

@@ -260,7 +260,7 @@ def _usable(engine: Engine, axis: Axis) -> tuple[Axis, list[str]]:
         except EngineError as error:
             refusals.append(redact.redact(str(error)))
             continue
-        same &= axis.key != "colocate"  # which changes something only together with another axis
+        same &= axis.key not in ("colocate", "router_program")  # these count only together with another axis
         if same and _is_number(value):
             default = value
         values += [] if same else [value]

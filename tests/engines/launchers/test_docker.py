@@ -76,6 +76,26 @@ def test_an_engine_is_served_on_loopback_only_and_leaves_nothing_behind(daemon, 
     socket.create_server(("127.0.0.1", port)).close()
 
 
+def test_replicas_are_containers_behind_a_local_router(daemon, log):
+    source = """
+        import http.server, os, sys
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.rfile.read(int(self.headers.get("content-length", 0)))
+                self.send_response(200), self.end_headers(), self.wfile.write(sys.argv[1].encode())
+            do_POST = do_GET
+        http.server.ThreadingHTTPServer((os.environ["BIND"], int(sys.argv[1])), Handler).serve_forever()
+    """
+    bridged = any(network.name == "bridge" for network in daemon.networks.list())
+    engine = python(source, settings={"replicas": 2, "env": {"BIND": "0.0.0.0" if bridged else "127.0.0.1"}})
+    with launcher_for(engine).start(log) as running:
+        wait_healthy(running, 120)
+        ports = {requests.post(f"{running.url}/v1/completions", json={"prompt": "a"}).text for _ in range(2)}
+        assert ports == {member.url.rpartition(":")[2] for member in running.members}
+        assert len(ports) == len(containers_of(daemon)) == 2
+    assert containers_of(daemon) == []
+
+
 def test_the_exit_code_and_the_log_are_kept_without_secrets(log):
     source = "import os, sys; print('key', os.environ['MY_KEY'], os.environ['HF_TOKEN']); sys.exit('no such kernel')"
     engine = python(source, settings={"env": {"MY_KEY": "open-sesame"}})

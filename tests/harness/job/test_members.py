@@ -33,6 +33,8 @@ def test_a_router_changes_no_work_and_cache_aware_finds_the_prefixes(harness):
     turns, aware = (next(c for c in harness.cells if c["label"] == label) for label in ("turns", "aware"))
     assert turns["valid"] and aware["valid"]
     assert [cell["repeats"][0]["server"]["form"] for cell in (turns, aware)] == ["ids", "text"]
+    in_effect = aware["repeats"][0]["server"]["effective_settings"]
+    assert (in_effect["router"], in_effect["router_program"]) == ("cache_aware", "sglang-router")
     assert (turns["tokens"]["input"], turns["tokens"]["output"]) == (12 * 144, 12 * 4)
     assert (aware["tokens"]["input"], aware["tokens"]["output"]) == (12 * 144, 12 * 4)
     assert turns["repeats"][0]["members"] == [
@@ -82,6 +84,20 @@ def test_sglangs_router_passes_on_the_chat_fields_that_are_listed_for_it(harness
     assert {key: arrived.get(key) for key in fields} == fields and "priority" not in arrived
 
 
+def test_each_members_cache_is_flushed(harness):
+    command = harness.sim_command("--prefix-cache --ttft-ms 1")
+    engine = Engine(name="command", label="pair", model="", command=command, settings={"replicas": 2})
+    with launcher_for(engine).start(harness.folder / "engine.log") as running:
+        wait_healthy(running, 60)
+
+        def cached():
+            body = {"prompt": list(range(33)), "max_tokens": 1}
+            replies = (requests.post(f"{member.url}/v1/completions", json=body) for member in running.members)
+            return [reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+
+        assert [cached(), cached(), flush_cache(running), cached()] == [[0, 0], [32, 32], True, [0, 0]]
+
+
 def test_a_member_that_dies_invalidates_the_cell(harness):
     load = "--data in_out_16_4 --rate-type synchronous --requests 60 --set replicas=2"
     output = harness.run(load, "--command", harness.sim_command("--exit-after 20 --ttft-ms 1 --itl-ms 1"), status=1)
@@ -118,7 +134,7 @@ def test_a_router_tries_once_stays_on_loopback_and_passes_the_key_on(harness, ro
             requests.post(f"{running.url}/v1/completions", json=body, headers=key).status_code for _ in range(30)
         ]
         assert statuses == [500] * 30 and len(harness.bodies("log.jsonl")) == 30
-        assert flush_cache(running) and read_metrics(running)["running"] == 0
+        assert read_metrics(running)["running"] == 0
 
         route = Route(Target(url=running.url, model="simulated", headers=headers), PromptForm("text", 0), True)
         with pytest.raises(EngineError, match=r"pair \(replica 1\) generated nothing"):
