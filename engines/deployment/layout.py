@@ -12,6 +12,7 @@ from engines.spec import Adapter, Engine, Refusal, Role
 
 MOST_MEMBERS = 64
 SHARED_MEMORY_FRACTION = 0.8  # of a GPU, for all the members on it together
+_OF_FREE_MEMORY = ("sglang", "lmdeploy", "trtllm")  # their memory_fraction is of what earlier members have left
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +70,6 @@ def deployment_of(engine: Engine, adapter: Adapter) -> Deployment:
         raise Refusal(engine.label, "cannot split prefill from decode", "Use replicas, or vllm, sglang or xllm.")
     shares = asked.get("colocate", False) and engine.device == "cuda"
     own = {key: value for key, value in engine.settings.items() if key not in LAYOUT}
-    if shares and not adapter.generic and engine.name != "llamacpp":  # that one takes only what it needs
-        own.setdefault("memory_fraction", round(SHARED_MEMORY_FRACTION / len(roles), 3))
     if engine.device == "cpu" and not adapter.generic and "OMP_NUM_THREADS" not in os.environ:
         # Each would start a thread for every core, and their threads would spin waiting for each other.
         env = convert("env", own.get("env", {}), PASSED["env"])
@@ -81,9 +80,17 @@ def deployment_of(engine: Engine, adapter: Adapter) -> Deployment:
         structs.replace(
             engine,
             role=role,
-            settings=own,
+            settings=(_memory_share(engine, index, len(roles)) if shares else {}) | own,
             gpu_ids=engine.gpu_ids if shares else engine.gpu_ids[index * each : (index + 1) * each],
         )
         for index, role in enumerate(roles)
     )
     return Deployment(members=members, policy=asked.get("router", "round_robin"), shares_gpus=shares)
+
+
+def _memory_share(engine: Engine, index: int, members: int) -> dict[str, float]:
+    """The setting that gives this member of a shared GPU as much of its memory as the others."""
+    if engine.command or engine.name == "llamacpp":  # the one cannot be told, and the other takes only what it needs
+        return {}
+    share = SHARED_MEMORY_FRACTION / members
+    return {"memory_fraction": round(share / (1 - index * share) if engine.name in _OF_FREE_MEMORY else share, 3)}

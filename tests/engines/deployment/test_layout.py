@@ -46,6 +46,8 @@ def test_members_divide_what_they_share(launcher, monkeypatch):
     assert [(m.engine.gpu_ids, m.launch.effective["memory_fraction"]) for m in shared.planned()[:2]] == [
         ((10,), 0.4)
     ] * 2
+    of_what_is_free = launcher("sglang", {"replicas": 2, "colocate": True}, gpus=1).planned()[:2]
+    assert [member.launch.effective["memory_fraction"] for member in of_what_is_free] == [0.4, 0.667]
     monkeypatch.setattr("engines.deployment.layout.cpu_threads", lambda engine: "8")
     assert "--threads 2 " in lines(launcher("llamacpp", {"replicas": 3, "gguf": "org/m"}, gpus=0))[0]
 
