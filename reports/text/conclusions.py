@@ -98,6 +98,8 @@ def _sizing(capacity: Capacity) -> Iterator[str]:
     ]
     if any(served):
         yield f"At {capacity.low:g} {unit} it served {' to '.join(filter(None, served))}"
+    if capacity.low and (gpus := capacity.gpus or 0) > 1:
+        yield f"That is {capacity.low / gpus:.3g} {unit} for each of its {gpus} GPUs"
     if cost:
         yield f"A million output tokens cost {number(cost)} at {capacity.low:g} {unit}"
     if capacity.servers:

@@ -80,7 +80,10 @@ def leaders(cells: Iterable[CellResult]) -> list[Leaders]:
         elif all(len(group) < 2 for group in same_load):
             notes.append("No two engines have a valid cell under the same load.")
         if any(len({cell.gpus for cell in group}) > 1 for group in same_work):
-            notes.append("GPU counts differ: throughput is ranked per GPU, and latency only between equal counts.")
+            notes.append(
+                "GPU counts differ: throughput is ranked per GPU, and latency only between equal counts. "
+                "A load too light to fill the larger count tells against it."
+            )
         if not latency and (behind := [cell for cell in rankable if has_finding(cell, findings.SATURATED)]):
             notes.append(
                 f"Latency is not ranked: {listed([*dict.fromkeys(cell.label for cell in behind)])} fell behind the "

@@ -4,6 +4,7 @@ import heapq
 import json
 
 import pytest
+from msgspec import structs
 from pytest import approx
 
 from reports.export.vllm import vllm_files
@@ -83,6 +84,7 @@ def test_capacity_is_that_of_the_steady_state_and_has_its_unit(make):
     assert (capacity.low, capacity.high, capacity.unit) == (10, 12, "sessions")
     assert (capacity.requests_per_s, capacity.concurrent_users) == approx((30, 415), rel=0.02)
     assert describe_capacity(capacity).startswith("between 10 and 12 sessions/s. At 10 sessions/s it served 30.0 req")
+    assert "2.5 sessions/s for each of its 4 GPUs" in describe_capacity(structs.replace(capacity, gpus=4))
 
 
 @pytest.mark.parametrize("data", ["in_out_100_10:turns=3", "chats.json"])
