@@ -4,6 +4,8 @@ from itertools import pairwise
 import pytest
 
 from engines.launchers import launcher_for
+from engines.launchers.spec import Running
+from engines.server import metrics_of_members
 from engines.spec import EngineError
 
 SIM = "serve --port {port}"
@@ -151,3 +153,19 @@ def test_xllms_halves_find_their_service_through_etcd(launcher):
     words = shlex.split(f"{prefill} {decode}")
     ports = [value for flag, value in pairwise(words) if flag in ("--port", "--transfer_listen_port")]
     assert len(set(ports)) == 32
+
+
+def test_a_splits_totals_count_each_request_once(engine):
+    members = tuple(Running(engine=engine(role=role), url="", served_name="") for role in ("prefill", "decode"))
+    split = Running(engine=engine(), url="", served_name="", members=members)
+    prefill = {
+        "requests": 7,
+        "output_tokens": 7,
+        "prefix_hit_tokens": 128,
+        "running": 1,
+        "kv_usage": 0.25,
+        "waiting": 3,
+    }
+    decode = {"requests": 7, "output_tokens": 56, "prefix_hit_tokens": 2100, "running": 2, "kv_usage": 0.75}
+    totals = {"requests": 7, "output_tokens": 56, "prefix_hit_tokens": 128, "running": 3, "kv_usage": 0.5}
+    assert metrics_of_members(split, [prefill, decode]) == totals
