@@ -1,12 +1,26 @@
-import pytest
-from tokenizers import Tokenizer, decoders, models
+from unittest.mock import Mock
 
-from engines.llmeng.api.text import Detokenizer, StopStrings
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from engines.llmeng.api.text import Detokenizer, StopStrings, encode_within
 
 
 def pieces(tokenizer, prompt, tokens, skip_special=True):
     detokenizer = Detokenizer(tokenizer, prompt, skip_special)
     return [detokenizer.add(token, last=at == len(tokens)) for at, token in enumerate(tokens, 1)]
+
+
+def test_only_the_start_of_a_text_that_is_far_too_long_is_tokenized(byte_tokenizer):
+    watched = Mock(wraps=byte_tokenizer)
+    assert encode_within(watched, "a" * 10**6, 100, add_special=False) is None
+    assert sum(len(call.args[0][0]) for call in watched.encode_batch_fast.call_args_list) < 10**4
+
+
+def test_a_text_of_long_tokens_fits_however_many_characters_it_has():
+    tokenizer = Tokenizer(models.WordLevel({"a" * 99: 0, "?": 1}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    assert encode_within(tokenizer, ("a" * 99 + " ") * 100, 100, add_special=False) == [0] * 100
 
 
 def test_a_character_comes_with_its_last_byte(byte_tokenizer):

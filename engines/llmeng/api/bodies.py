@@ -8,7 +8,14 @@ import msgspec
 from msgspec import Meta
 
 from engines.llmeng.api.chat import Message
-from engines.llmeng.api.limits import MAX_BIASES, MAX_BODY_PARTS, MAX_BODY_VALUES, MAX_MESSAGES, has_too_many_parts
+from engines.llmeng.api.limits import (
+    MAX_BIASES,
+    MAX_BODY_PARTS,
+    MAX_BODY_VALUES,
+    MAX_EVENT_LOGPROBS,
+    MAX_MESSAGES,
+    has_too_many_parts,
+)
 from engines.llmeng.api.tools import Offered, ResponseFormat, Tool, ToolChoice, calls_schema, functions_of
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Generate, Rules, Sampling
@@ -202,6 +209,8 @@ def plan(
             f"and asks for {max_tokens} more; shorten the prompt or lower max_tokens",
             code="context_length_exceeded",
         )
+    if body.stream and body.echo and len(prompt) * (body.alternatives or 0) > MAX_EVENT_LOGPROBS:
+        raise ApiError(f"a stream may echo at most {MAX_EVENT_LOGPROBS:,} logprobs of a prompt; go without stream")
     ids = [*prompt, *body.stop_token_ids, *body.logit_bias]
     if min(ids) < 0 or max(ids) >= config.vocab:
         raise ApiError(f"token ids must be from 0 to {config.vocab - 1}")

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from engines.llmeng.api.bodies import Body
 from engines.llmeng.api.calls import CallReader, Part
 from engines.llmeng.api.reasoning import ReasoningReader, Stage
-from engines.llmeng.api.text import Detokenizer, StopStrings
+from engines.llmeng.api.text import Detokenizer, StopStrings, pieces_of
 from engines.llmeng.messages import Generate, Logprobs, Token
 
 Json = dict[str, Any]
@@ -39,8 +39,9 @@ class Choice:
     """One sequence of a reply."""
 
     def __init__(
-        self, index: int, command: Generate, body: Body, tokenizer: Tokenizer, context: list[int], reading: Reading
+        self, index: int, command: Generate, body: Body, detokenizer: Detokenizer, reading: Reading, echo: list[str]
     ) -> None:
+        """`echo` has the text of each token of the prompt, if that is asked for."""
         self.index = index
         self.command = command
         self.pieces: list[str] = []  # one for each event
@@ -57,7 +58,8 @@ class Choice:
         self._reading = reading
         self._reasoner = ReasoningReader(reading.stage) if reading.stage != "content" else None
         self._reader = reading.calls() if reading.calls else None
-        self._detokenizer = Detokenizer(tokenizer, [] if body.echo else context, body.skip_special_tokens)
+        self._detokenizer = detokenizer
+        self._prompt_pieces = echo
         self._stops = StopStrings([body.stop] if isinstance(body.stop, str) else body.stop) if body.stop else None
 
     def add(self, token: Token) -> None:
@@ -104,8 +106,7 @@ class Choice:
         self.new_calls = [{"index": index, **call} for index, call in new.items()]
 
     def _echo(self, logprobs: list[Logprobs] | None) -> str:
-        prompt = self.command.prompt
-        pieces = [self._detokenizer.add(token, last=at == len(prompt)) for at, token in enumerate(prompt, 1)]
+        prompt, pieces = self.command.prompt, self._prompt_pieces
         if logprobs is not None:
             for token, piece, each in zip(prompt, pieces, [None, *logprobs], strict=True):
                 self._note(token, piece, each)
@@ -125,10 +126,14 @@ class Reply:
     def __init__(
         self, model: str, body: Body, commands: list[Generate], tokenizer: Tokenizer, reading: Reading
     ) -> None:
-        self.choices = [
-            Choice(index, command, body, tokenizer, command.prompt if self.continues_prompt else [], reading)
-            for index, command in enumerate(commands)
-        ]
+        self.choices: list[Choice] = []
+        echo: list[str] = []
+        for index, command in enumerate(commands):
+            if body.echo and index % body.n == 0:
+                echo = pieces_of(tokenizer, command.prompt, body.skip_special_tokens)
+            context = command.prompt if self.continues_prompt else []
+            detokenizer = Detokenizer(tokenizer, context, body.skip_special_tokens)
+            self.choices.append(Choice(index, command, body, detokenizer, reading, echo))
         self._body = body
         self._tokenizer = tokenizer
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}

@@ -22,10 +22,11 @@ from engines import PROJECT_VERSION
 from engines.llmeng.api.bodies import ApiError, Body, ChatBody, CompletionBody, parse_body, plan
 from engines.llmeng.api.calls import BareCalls, TaggedCalls, reader_for
 from engines.llmeng.api.grammar import TAGS, reply_grammar
-from engines.llmeng.api.limits import MAX_BODY_BYTES, MAX_CHOICES, MAX_PROMPT_TOKENS
+from engines.llmeng.api.limits import MAX_BODY_BYTES, MAX_CHOICES, MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_TOKENS
 from engines.llmeng.api.link import Link
 from engines.llmeng.api.reasoning import stage_after
 from engines.llmeng.api.replies import ChatReply, Reading, Reply, event
+from engines.llmeng.api.text import encode_within
 from engines.llmeng.api.tools import functions_of
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.messages import Ready
@@ -35,7 +36,7 @@ from engines.llmeng.settings import PACKED_CACHES, TAGGED_CALLS, UNQUANTIZED_TOK
 OPEN_PATHS = ("/health", "/metrics")
 INLINE_CHARACTERS = 1000  # Longer text is tokenized in a thread, so that it does not hold up the streams.
 INLINE_MESSAGES = 16  # and a longer conversation, or one with tools, is rendered in one
-LONGEST_TOKEN = 256  # characters; text beyond this times the context is refused without being tokenized
+IDS_A_CHARACTER = 50  # token ids that take no longer to check than a character does to tokenize
 
 
 class Api(Collector):
@@ -144,21 +145,17 @@ class Api(Collector):
             raise ApiError(f"the model {body.model!r} is not served here; {name!r} is", 404, "model_not_found")
         if len(prompts) * body.n > MAX_CHOICES:
             raise ApiError(f"a request may have at most {MAX_CHOICES} choices (prompts times n)")
-        encoded = await self._encode(prompts, add_special)
-        if sum(map(len, encoded)) * body.n > max(MAX_PROMPT_TOKENS, self._settings.max_context):
-            message = f"a request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens; send fewer"
-            raise ApiError(message, code="context_length_exceeded")
         grammar = await self._grammar(body, reading)
-        commands = [
-            plan(body, next(self._ids), prompt, copy, self._config, self._settings.max_context, grammar)
-            for prompt in encoded
-            for copy in range(body.n)
-        ]
-        reply = (ChatReply if isinstance(body, ChatBody) else Reply)(name, body, commands, self._tokenizer, reading)
+        if len(grammar) * len(prompts) * body.n > MAX_GRAMMAR_CHARACTERS:
+            raise ApiError(f"a schema, times its choices, may have at most {MAX_GRAMMAR_CHARACTERS:,} characters")
+        prepare = partial(self._prepare, body, prompts, add_special, reading, grammar)
+        size = sum(len(each) if isinstance(each, str) else len(each) // IDS_A_CHARACTER for each in prompts)
+        reply = await asyncio.to_thread(prepare) if body.echo or size * body.n > INLINE_CHARACTERS else prepare()
         if body.stream:
             return await self._stream(request, reply)
         await self._link.generate(reply)
-        return web.Response(body=reply.whole(), content_type="application/json")
+        whole = reply.whole() if body.alternatives is None else await asyncio.to_thread(reply.whole)
+        return web.Response(body=whole, content_type="application/json")
 
     def _render(self, body: ChatBody) -> str:
         if self._template is None:
@@ -212,18 +209,33 @@ class Api(Collector):
             raise ApiError(f"the schema cannot be enforced: {error}") from error
         return grammar
 
-    async def _encode(self, prompts: list[str | list[int]], add_special: bool) -> list[list[int]]:
-        texts = [each for each in prompts if isinstance(each, str)]
-        if max(map(len, texts), default=0) > LONGEST_TOKEN * self._settings.max_context:
-            message = f"the maximum context length is {self._settings.max_context} tokens; shorten the prompt"
-            raise ApiError(message, code="context_length_exceeded")
+    def _prepare(
+        self, body: Body, prompts: list[str | list[int]], add_special: bool, reading: Reading, grammar: str
+    ) -> Reply:
+        commands = [
+            plan(body, next(self._ids), prompt, copy, self._config, self._settings.max_context, grammar)
+            for prompt in self._encode(prompts, body.n, add_special)
+            for copy in range(body.n)
+        ]
+        kind = ChatReply if isinstance(body, ChatBody) else Reply
+        return kind(self._settings.served_name, body, commands, self._tokenizer, reading)
 
-        def encode() -> list[list[int]]:
-            # Unlike encode, the batch call releases the GIL.
-            encoded = iter(self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special) if texts else ())
-            return [next(encoded).ids if isinstance(each, str) else each for each in prompts]
-
-        return encode() if sum(map(len, texts)) <= INLINE_CHARACTERS else await asyncio.to_thread(encode)
+    def _encode(self, prompts: list[str | list[int]], copies: int, add_special: bool) -> Iterator[list[int]]:
+        """It stops at the first limit, and reads no further."""
+        context, total = self._settings.max_context, 0
+        for each in prompts:
+            ids = (
+                encode_within(self._tokenizer, each, context, add_special=add_special)
+                if isinstance(each, str)
+                else each
+            )
+            if ids is None:
+                message = f"the maximum context length is {context} tokens; shorten the prompt"
+                raise ApiError(message, code="context_length_exceeded")
+            if (total := total + len(ids) * copies) > max(MAX_PROMPT_TOKENS, context):
+                message = f"a request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens; send fewer"
+                raise ApiError(message, code="context_length_exceeded")
+            yield ids
 
     async def _stream(self, request: web.Request, reply: Reply) -> web.StreamResponse:
         self._link.check_room(len(reply.choices))

@@ -8,6 +8,8 @@ from engines.llmeng.settings import StartError
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+USUAL_TOKEN = 6  # characters; most text has fewer
+CUT_SLACK = 256  # tokens that cutting a text short may add to its start
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -18,6 +20,19 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def encode_within(tokenizer: Tokenizer, text: str, most: int, *, add_special: bool) -> list[int] | None:
+    """None if the text's start alone has more than `most` tokens. Tokenizing takes over 100 bytes a character."""
+    size = USUAL_TOKEN * (most + CUT_SLACK)
+    while True:
+        # Unlike encode, the batch call releases the GIL.
+        (encoded,) = tokenizer.encode_batch_fast([text[:size]], add_special_tokens=add_special)
+        if size >= len(text):
+            return list(encoded.ids)
+        if len(encoded) > most + CUT_SLACK:
+            return None
+        size *= 2
 
 
 class Detokenizer:
@@ -47,6 +62,12 @@ class Detokenizer:
             self._context, self._context_text = self._held, alone
         self._held = []
         return piece
+
+
+def pieces_of(tokenizer: Tokenizer, tokens: list[int], skip_special: bool) -> list[str]:
+    """The text of each token."""
+    detokenizer = Detokenizer(tokenizer, [], skip_special)
+    return [detokenizer.add(token, last=at == len(tokens)) for at, token in enumerate(tokens, 1)]
 
 
 class StopStrings:
