@@ -17,7 +17,7 @@ from harness.host import hub
 from harness.host.machine import hardware_name, this_machine
 from harness.job.batch_probe import collect_batch_answers, find_batch_route
 from harness.job.budget import Budget, OverBudgetError
-from harness.job.failures import EngineDied
+from harness.job.failures import CutShort, EngineDied
 from harness.job.members import prove_members
 from harness.job.monitor import gpu_processes
 from harness.job.probe import Route, collect_answers, find_route, first_prompt, send_within_budget
@@ -26,6 +26,7 @@ from harness.job.spec import Job
 from harness.job.weights import fetch_model, model_facts_of
 from harness.loadgen.protocols import forms_of, task_of
 from harness.loadgen.spec import Target
+from reports.metrics.resources import device_of
 from reports.store.records import Server
 from workloads.request import PromptKind
 
@@ -119,6 +120,12 @@ def start_server(
     """`folder` is the run's, where the tokens that count against its budget are kept."""
     engine, launcher, limit = job.engine, job.launcher, job.suite.token_budget
     task = task_of(engine.api)
+    hardware = hardware_name(this_machine(), engine.gpu_ids * engine.nodes) if launcher.managed else "unknown"
+    if job.expected_device not in (None, device_of(hardware)):
+        raise CutShort(
+            f"It was given {device_of(hardware)}, and the earlier starts ran on {job.expected_device}. "
+            "Go on with --resume. On Slurm, a --constraint in --slurm keeps to one kind of node."
+        )
     fetch_model(engine, say)
     launcher.fetch(say)
     already_on_gpus = gpu_processes(engine.gpu_ids)
@@ -160,7 +167,7 @@ def start_server(
         server.info = Server(
             start_id=secrets.token_hex(6) if launcher.managed else f"{engine.label} in {job.run.id}",
             on=job.on,
-            hardware=hardware_name(this_machine(), engine.gpu_ids * engine.nodes) if launcher.managed else "unknown",
+            hardware=hardware,
             machine=this_machine(),
             command=running.command,
             version=version,

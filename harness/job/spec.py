@@ -49,6 +49,7 @@ class Job(Struct, frozen=True, kw_only=True):
     source: Source | None = None
     attempt: int = 1
     expected_version: str | None = None  # of the engine in the trials that a resumed run already has
+    expected_device: str | None = None  # of a study's earlier starts, where a cluster chooses the hardware
 
     @property
     def launcher(self) -> Launcher:
@@ -56,7 +57,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def on(self) -> str:
-        """As results record it: local, docker, modal or url."""
+        """As results record it: local, docker, modal, slurm or url."""
         return self.suite.on if self.launcher.managed else self.launcher.on
 
     @property

@@ -26,8 +26,10 @@ from harness.run import runner
 from harness.run.interrupts import interruptible
 from harness.suite.spec import Entry, Suite
 from reports.errors import ReportError
+from reports.metrics.resources import device_of
 from reports.store import run_folder, study_folder
 from reports.store.study_folder import Choice, Step, StudyRecord
+from reports.store.trial_file import read_header
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,18 @@ class Study:
     def _run(self, plan: Plan, folder: Path) -> None:
         if not (folder / "run.json").exists():
             run_folder.write_run(folder, plan.run)
+        if not plan.backend.is_this_machine:
+            device = self._device()
+            plan = replace(plan, jobs=[structs.replace(job, expected_device=device) for job in plan.jobs])
         runner.run_jobs(plan, folder, self.console, self.listeners, announce=folder == self.folder)
         if cut_short := [failure for failure in run_folder.read_failures(folder) if failure.cut_short]:
             run_folder.begin_attempt(folder)  # it is no result, so a resume takes it again
             raise StoppedError(f"{cut_short[0].message} Finished starts are kept.")
+
+    def _device(self) -> str | None:
+        """That of the first trial. A start on another kind would be compared with it as if only the engine differed."""
+        paths = (path for folder in study_folder.step_folders(self.folder) for path in run_folder.trial_paths(folder))
+        return next((device_of(read_header(path).server.hardware) for path in paths), None)
 
 
 def entry_of(engine: Engine, label: str, suite: Suite) -> Entry:

@@ -6,12 +6,15 @@ import subprocess
 
 from engines.spec import EngineError
 
+# Given a count, srun ignores --whole. Under --exclusive, a step would then have fewer CPUs than the batch script.
+_CPU_COUNTS = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU")
+
 
 def step(*options: str) -> tuple[str, ...]:
     """The command that starts one task on each of some nodes, with all that the job has there."""
-    # Slurm 22.05 and 23.02 do not hand the job's CPUs on to a step.
-    cpus = [f"--cpus-per-task={count}"] if (count := os.environ.get("SLURM_CPUS_PER_TASK")) else []
-    return ("srun", "--overlap", "--export=ALL", "--mpi=none", "--cpu-bind=none", "--unbuffered", *cpus, *options)
+    unset = (word for name in _CPU_COUNTS for word in ("-u", name))
+    srun = ("srun", "--overlap", "--whole", "--export=ALL", "--mpi=none", "--cpu-bind=none", "--unbuffered")
+    return ("env", *unset, *srun, *options)
 
 
 def on_nodes(names: list[str]) -> tuple[str, ...]:

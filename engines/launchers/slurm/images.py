@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,9 +50,8 @@ def container(image: str, mounts: Sequence[str] = (), names: Sequence[str] = (),
     folders, source = [*dict.fromkeys(mounts)], _source(image)
     if uses_apptainer(image):
         binds = [word for path in folders for word in ("--bind", path)]
-        program = "singularity" if shutil.which("singularity") and not shutil.which("apptainer") else "apptainer"
         source = source if "://" in source or is_file(image) else f"docker://{source.replace('#', '/')}"
-        return [*_WITHOUT_OUR_PYTHON, program, "exec", "--no-eval", *(["--nv"] if gpus else []), *binds, source]
+        return [*_WITHOUT_OUR_PYTHON, "apptainer", "exec", "--no-eval", *(["--nv"] if gpus else []), *binds, source]
     if not is_file(image):  # Pyxis sets a registry apart with #
         source = re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", source.removeprefix("docker://"))
     options = [f"--container-image={source}", "--no-container-entrypoint", "--container-writable"]

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import structs
 
 from engines.launchers.slurm import allocation
-from harness.backends.slurm.submission import Submission
+from harness.backends.slurm.submission import Submission, take_job
 from harness.errors import InputError
 from harness.host.machine import check_gpus, devices, visible_gpus
 from harness.job.execute import run_job
@@ -29,7 +29,7 @@ class Suspended(KeyboardInterrupt):
 def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a time limit, a preemption or scancel
     submission = Submission(Path(sys.argv[1]))
-    job, folder = submission.read_job(), submission.run_folder
+    job, folder = take_job(), submission.run_folder
     try:
         finished = run_unpaused(on_granted_gpus(job), submission)
     except InputError as error:

@@ -4,15 +4,17 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from harness.errors import InputError
 
 TIMEOUT_S = 120
-ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
-ENDED |= {"TIMEOUT"}
+ENDED = {
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"),
+}
 # These would hide our jobs, change what is printed, or pass the allocation that this process runs in to a new job.
 _DROPPED = re.compile(
     r"(SQUEUE|SCANCEL|SINFO)_.*|SLURM_(?!CONF|CLUSTERS|JWT).*|SBATCH_(WAIT|ARRAY_INX|ERROR)|CUDA_VISIBLE_DEVICES"
@@ -37,9 +39,9 @@ def require_commands() -> None:
             raise InputError(f"{name} is not on the PATH. Run this on a login node of the cluster, or load its module.")
 
 
-def submit(command: Sequence[str], script: str) -> tuple[str, str]:
+def submit(command: Sequence[str], script: str, env: Mapping[str, str]) -> tuple[str, str]:
     """The job's id, and anything else that sbatch said."""
-    output, said = _run(command, script)
+    output, said = _run(command, script, env)
     if not (ids := re.findall(r"^(\d+)(?:;\S+)?$", output, re.MULTILINE)):
         raise SlurmError(f"{output}{said}".strip() or "sbatch gave no job id.")
     return ids[-1], said.strip()
@@ -71,9 +73,9 @@ def most_cpus() -> int | None:
     return None
 
 
-def _run(command: Sequence[str], stdin: str = "") -> tuple[str, str]:
+def _run(command: Sequence[str], stdin: str = "", more: Mapping[str, str] = {}) -> tuple[str, str]:
     """Ctrl-C does not cut a command short, or a job could be submitted and not be known."""
-    env = {name: value for name, value in os.environ.items() if not _DROPPED.fullmatch(name)}
+    env = {name: value for name, value in os.environ.items() if not _DROPPED.fullmatch(name)} | dict(more)
     try:
         pipe = subprocess.PIPE
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True)

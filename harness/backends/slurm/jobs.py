@@ -17,7 +17,13 @@ from engines.redact import redact
 from harness.backends.slurm import commands, states
 from harness.backends.slurm.commands import ENDED, Listed, SlurmError
 from harness.backends.slurm.request import Request
-from harness.backends.slurm.submission import Submission, earlier_submissions, is_visible, new_submission
+from harness.backends.slurm.submission import (
+    Submission,
+    earlier_submissions,
+    environment_of,
+    is_visible,
+    new_submission,
+)
 from harness.errors import InputError, StoppedError
 from harness.job.execute import unfinished_repeat
 from harness.job.failures import JOB_ERRORS, CutShort, store_failure
@@ -29,6 +35,7 @@ from reports.store.trial_file import read_header
 READ_PERIOD_S = 0.25
 LONGEST_QUEUE_PERIOD_S = 30.0  # squeue loads the controller, so it is asked ever more rarely while nothing changes
 FILE_DELAY_S = 90.0  # how long a shared file system may take to show what a node wrote
+EXIT_S = 10.0  # how long a job that has done its work may take to leave the queue
 MOST_SUBMISSIONS = 4
 
 log = logging.getLogger(__name__)
@@ -40,8 +47,29 @@ class Submitted:
     submission: Submission
     listed: Listed
     tries: int = 1
-    ended_at: float | None = None
+    done_at: float | None = None  # by its own word
+    ended_at: float | None = None  # by Slurm's
     log: str | None = None
+
+    def is_over(self, now: float) -> bool:
+        """One that is done still counts against a limit on the user's queue, until Slurm has ended it."""
+        if self.done_at:
+            return bool(self.ended_at) or now - self.done_at > EXIT_S
+        patience = {"COMPLETED": FILE_DELAY_S, "FAILED": 5, "": 5}.get(self.listed.state, 0)
+        return self.ended_at is not None and now - self.ended_at >= patience
+
+
+@dataclass
+class Signals:
+    """Ends the following as Ctrl-C does, but never the cancelling."""
+
+    hung_up: bool = False
+    held_off: bool = False
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        self.hung_up |= number == signal.SIGHUP
+        if not self.held_off:
+            raise KeyboardInterrupt
 
 
 @dataclass
@@ -58,7 +86,7 @@ class Follower:
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Only Ctrl-C and SIGTERM cancel the jobs. Whatever else ends this process leaves them for --resume."""
-        with _noting_hangup() as hung_up:
+        with _handling_signals() as signals:
             try:
                 self.pick_up(jobs)
                 self.fetch_models()
@@ -69,8 +97,9 @@ class Follower:
                         time.sleep(READ_PERIOD_S)
                         self.follow()
             except KeyboardInterrupt:
-                if not hung_up.is_set():
-                    self.cancel(jobs)
+                signals.held_off = True
+                if not signals.hung_up:
+                    self.cancel(jobs, signals)
                 raise
 
     def pick_up(self, jobs: Sequence[Job]) -> None:
@@ -116,8 +145,9 @@ class Follower:
             job, tries = self.waiting[0]
             submission = new_submission(self.folder, job)
             sbatch = self.request.sbatch(job.engine.label, submission.folder)
+            script = self.request.script(job.engine.nodes, most_cpus)
             try:
-                number, said = commands.submit(sbatch, self.request.script(job.engine.nodes, most_cpus))
+                number, said = commands.submit(sbatch, script, environment_of(job))
             except SlurmError as error:
                 with contextlib.suppress(SlurmError):  # after a timeout, it may have been taken all the same
                     _discard(submission, commands.queue().get(submission.folder.name))
@@ -140,14 +170,14 @@ class Follower:
         if now - self.asked_at > min(max((now - self.changed_at) / 4, 1), LONGEST_QUEUE_PERIOD_S):
             self.ask_slurm()
         for each in self.active.copy():
-            done = each.submission.is_done()
+            if not each.done_at and each.submission.is_done():
+                each.done_at = self.changed_at = now
             self.pass_on_events(each)
-            patience = {"COMPLETED": FILE_DELAY_S, "FAILED": 5, "": 5}.get(each.listed.state, 0)
-            if done or (each.ended_at and time.monotonic() - each.ended_at >= patience):
+            if each.is_over(time.monotonic()):
                 self.active.remove(each)
-                if not done:
+                if not each.done_at:
                     self.ended_early(each)
-                _discard(each.submission, None if done else each.listed)
+                _discard(each.submission, None if each.done_at else each.listed)
 
     def ask_slurm(self) -> None:
         try:
@@ -158,10 +188,8 @@ class Follower:
         finally:
             self.asked_at = time.monotonic()
         for each in self.active:
-            before, each.listed = (
-                each.listed,
-                queue.get(each.submission.folder.name, Listed(each.listed.id, "", "", "")),
-            )
+            before = each.listed
+            each.listed = queue.get(each.submission.folder.name, Listed(before.id, "", "", ""))
             ended = not each.listed.state or each.listed.state in ENDED
             each.ended_at = (each.ended_at or self.asked_at) if ended else None
             if _news(before) != _news(each.listed):
@@ -194,12 +222,14 @@ class Follower:
         message += f" Its output ends: {output.strip()[-500:]}" if output.strip() else ""
         self.emit(job, store_failure(self.folder, job.engine.label, job.engine.model, repeat, CutShort(message), file))
 
-    def cancel(self, jobs: Sequence[Job]) -> None:
+    def cancel(self, jobs: Sequence[Job], signals: Signals) -> None:
         """By the folders of this run, so that a job whose id has not reached us goes too, and nobody else's does."""
         submissions = [each for job in jobs for each in earlier_submissions(self.folder, job)]
         ids = [each.listed.id for each in self.active]
         try:
             queue = commands.queue()
+            if signals.hung_up:  # systemd ends a login with SIGTERM, and SIGHUP straight after
+                return
             listed = (queue.get(each.folder.name) for each in submissions)
             commands.cancel(ids := [each.id for each in listed if each and each.state not in ENDED])
         except SlurmError as error:
@@ -227,14 +257,11 @@ def _discard(submission: Submission, listed: Listed | None) -> None:
 
 
 @contextlib.contextmanager
-def _noting_hangup() -> Iterator[threading.Event]:
-    hung_up = threading.Event()
-
-    def hang_up(number: int, frame: FrameType | None) -> None:
-        hung_up.set()
-        raise KeyboardInterrupt
-
+def _handling_signals() -> Iterator[Signals]:
+    signals = Signals()
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, hang_up))
-        yield hung_up
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) == signal.default_int_handler:
+                    stack.callback(signal.signal, number, signal.signal(number, signals.handle))
+        yield signals

@@ -29,6 +29,7 @@ _REFUSED = {
     ): "A job has one task on each node. Use --cpus-per-task.",
     ("--clusters", "--cluster", "-M"): "Set SLURM_CLUSTERS instead, so that squeue and scancel follow.",
     ("--container-image", "--container"): "Give the engine its image with --set image=IMAGE.",
+    ("--export", "--export-file"): "A job inherits the environment, and needs to. Set variables there.",
     ("--array", "-a", "--wrap", "--wait", "-W", "--test-only"): "Each job must be submitted once, and waited for here.",
     ("--chdir", "-D", "--output", "-o", "--error", "-e", "--quiet", "-Q", "--help", "-h", "--version", "-V"): _OWN,
 }
@@ -64,15 +65,15 @@ class Request:
         return None
 
     def nodes_for(self, engine: Engine) -> int:
-        """As few as hold its GPUs. On CPUs it is spread over all, and a user's own command is given all."""
+        """As few as hold its GPUs. On CPUs it is spread over all, and a command of unknown size is given all."""
         launcher = launcher_for(engine)
-        if self.nnodes == 1 or not launcher.known_engine:
+        if self.nnodes == 1 or launcher.takes_all_gpus:
             return self.nnodes
         ranks = launcher.gpus_needed()
         nodes = math.ceil(ranks / self.n_gpu) if self.n_gpu else min(self.nnodes, ranks)
         if nodes > 1 and has_router(engine):
             raise Refusal(engine.label, "has a router, whose servers must be on one node", "Use --nnodes 1.")
-        if nodes > 1 and engine.name not in SPANNING:
+        if nodes > 1 and launcher.known_engine and engine.name not in SPANNING:
             raise Refusal(engine.label, "cannot span nodes", f"Only these can: {', '.join(SPANNING)}.")
         if ranks % nodes:
             remedy = f"Set tensor_parallel to a multiple of {nodes}."
@@ -96,8 +97,8 @@ class Request:
         """The script goes on its standard input. Users' text goes only here, where no shell reads it."""
         name = re.sub(r"[^\w.=-]+", "_", label, flags=re.ASCII)[:40]
         output = str(folder / OUTPUT).replace("%", "%%")
-        fixed = ["--parsable", f"--chdir={folder}", f"--output={output}", "--open-mode=append"]
-        return ["sbatch", f"--job-name=harness-{name}", "--export=ALL", *self.flags, *fixed]
+        fixed = ["--parsable", "--export=ALL", f"--chdir={folder}", f"--output={output}", "--open-mode=append"]
+        return ["sbatch", f"--job-name=harness-{name}", *self.flags, *fixed]
 
     def __str__(self) -> str:
         gpus = f"{self.n_gpu} GPU{'' if self.n_gpu == 1 else 's'}" if self.n_gpu else "no GPU"
@@ -133,8 +134,6 @@ def _check_flags(request: Request) -> None:
     for names, remedy in _REFUSED.items():
         for name in filter(request.given, names):
             raise InputError(f"--slurm cannot take {name}. {remedy}")
-    if any("=" in value for value in request.given("--export")):
-        raise InputError("Others can read what --export sets. Put the variable in the environment, which jobs inherit.")
 
 
 def _count(flag: str, value: int | str, least: int, most: int) -> int:

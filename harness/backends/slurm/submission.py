@@ -1,18 +1,20 @@
 """The folder through which the login node and one submitted job talk. Only its owner can read it.
 
-out/runs/<id>/slurm/<job>-<random>/job.json    the job, with any secrets in its settings
-                                   events      one line for each, as the job reports it
+out/runs/<id>/slurm/<job>-<random>/events      one line for each, as the job reports it
                                    done        written last, if the job ran to its end
                                    signalled   or this, if Slurm told it to end
                                    slurm.out   what Slurm and the job printed
 
 The job begins in this folder, and so is found in the queue by its name, even if its id never reached us.
+The job itself travels in the environment, because its settings may hold secrets.
 """
 
+import base64
 import hashlib
 import os
 import secrets
 import shutil
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,8 @@ from harness.backends.slurm.request import OUTPUT
 from harness.job.failures import tail
 from harness.job.spec import Event, Job
 
+JOB_VARIABLE = "HARNESS_SLURM_JOB"
+
 
 @dataclass
 class Submission:
@@ -33,9 +37,6 @@ class Submission:
     @property
     def run_folder(self) -> Path:
         return self.folder.parents[1]
-
-    def read_job(self) -> Job:
-        return msgspec.json.decode((self.folder / "job.json").read_bytes(), type=Job)
 
     def report(self, event: Event) -> None:
         with (self.folder / "events").open("ab") as file:  # closing it is what makes NFS pass it on
@@ -52,7 +53,6 @@ class Submission:
         return events
 
     def mark_done(self) -> None:
-        (self.folder / "job.json").unlink()
         (self.folder / "done").touch()
 
     def is_done(self) -> bool:
@@ -77,9 +77,17 @@ class Submission:
 def new_submission(run_folder: Path, job: Job) -> Submission:
     folder = run_folder.absolute() / "slurm" / f"{_name(job)}-{secrets.token_hex(8)}"
     folder.mkdir(0o700, parents=True)
-    with os.fdopen(os.open(folder / "job.json", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(msgspec.json.encode(job))
     return Submission(folder)
+
+
+def environment_of(job: Job) -> dict[str, str]:
+    """Compressed, as a variable holds at most 128 KiB."""
+    return {JOB_VARIABLE: base64.b64encode(zlib.compress(msgspec.json.encode(job))).decode()}
+
+
+def take_job() -> Job:
+    """Out of this process's environment, which the engine inherits."""
+    return msgspec.json.decode(zlib.decompress(base64.b64decode(os.environ.pop(JOB_VARIABLE))), type=Job)
 
 
 def earlier_submissions(run_folder: Path, job: Job) -> list[Submission]:

@@ -1,4 +1,4 @@
-"""`--on slurm` on a real cluster: .ci/with-slurm WORKDIR pytest -m slurm"""
+"""`--on slurm` on a real cluster, which .ci/check-slurm starts."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import pytest
 
 pytestmark = [
     pytest.mark.slurm,
-    pytest.mark.skipif(not os.environ.get("HARNESS_TEST_SLURM"), reason="needs the cluster of .ci/with-slurm"),
+    pytest.mark.skipif(not os.environ.get("HARNESS_TEST_SLURM"), reason="needs a Slurm cluster: run .ci/check-slurm"),
 ]
 
 QUICK = "--on slurm --data in_out_16_4 --requests 3 --warmup 0"
@@ -55,6 +55,19 @@ def finish(process, status=0):
     return output
 
 
+def wrapped(harness, name, script):
+    """The environment in which this script runs before one of Slurm's commands."""
+    program = harness.folder / "bin" / name
+    program.parent.mkdir()
+    program.write_text(f'#!/bin/sh\n{script}\nexec {shutil.which(name)} "$@"\n')
+    program.chmod(0o755)
+    return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
+
+
+def holding_secrets(harness):
+    return [path for path in harness.folder.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
+
+
 def engines(marker):
     found = psutil.process_iter(["cmdline"])
     return [each for each in found if marker in (each.info["cmdline"] or ())[:4]]
@@ -66,26 +79,26 @@ def test_jobs_queue_at_once_say_why_they_wait_and_use_the_gpus_that_they_are_gra
     odd = "it's $(touch owned) 100%j"
     harness.folder /= odd
     harness.folder.mkdir()
-    script = f"printenv SLURMD_NODENAME CUDA_VISIBLE_DEVICES >> seen; exec {harness.sim_command('--api-key-env KEY')}"
+    script = "printenv SLURMD_NODENAME CUDA_VISIBLE_DEVICES OTHER HARNESS_SLURM_JOB | cut -c1-7 >> seen"
+    script += f"; exec {harness.sim_command('--api-key-env KEY')}"
     more = ["--command", shlex.join(["sh", "-c", script]), "--label", odd, "--slurm", shlex.join(["--comment", odd])]
     more += ["--api-key-env", "KEY", "--set", "env=OTHER=an0ther-s3cr3t"]
     output = harness.run(f"{QUICK} --repeats 2", *more, env={"KEY": "the-s3cr3t-key", "SQUEUE_PARTITION": "urgent"})
 
     assert output.index("(repeat 2): Submitted") < output.index("[1/2]") and "is waiting for Resources" in output
-    assert (harness.folder / "seen").read_text().split() == ["node1", "3"] * 2
+    assert (harness.folder / "seen").read_text().split() == ["node1", "3", "an0ther"] * 2
     [cell] = harness.cells
     assert (cell["label"], cell["gpus"], cell["valid"]) == (odd, 1, True)
     assert [repeat["server"]["on"] for repeat in cell["repeats"]] == ["slurm"] * 2
     assert [jobs()[job] for job in others] == ["RUNNING"] * 2 and not [*harness.folder.parent.rglob("owned")]
-    assert not [path for path in harness.folder.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
+    assert not holding_secrets(harness)
 
 
 def test_replicas_share_out_the_granted_gpus(harness, jobs):
-    pytest.importorskip("vllm_router")
     occupy("--nodelist=node1", "--gres=gpu:1")
     harness.wait_for(lambda: [*jobs().values()] == ["RUNNING"])
     command = shlex.join(["sh", "-c", f"printenv CUDA_VISIBLE_DEVICES >> seen; exec {harness.sim_command()}"])
-    harness.run(f"{QUICK} --n-gpu 2 --slurm '-w node1 -c 2' --set replicas=2", "--command", command)
+    harness.run(f"{QUICK} --n-gpu 2 --nnodes 2 --slurm '-w node1 -c 2' --set replicas=2", "--command", command)
     assert sorted((harness.folder / "seen").read_text().split()) == ["1", "2"] and harness.cells[0]["gpus"] == 2
 
 
@@ -94,32 +107,40 @@ def test_a_refusal_is_shown_as_slurm_gave_it(harness, jobs):
     assert "sbatch: error: invalid partition specified: none" in output and not jobs()
 
 
-def test_ctrl_c_cancels_our_jobs_and_spares_the_others(harness, jobs):
+def test_a_limit_on_the_users_queue_only_delays_a_job(harness, jobs):
+    """Such a limit needs an accounting database, so a script plays it."""
+    env = wrapped(harness, "sbatch", '[ -z "$(squeue -h -t PD,R)" ] || { echo QOSMaxSubmitJobPerUserLimit; exit 1; }')
+    output = harness.run(f"{QUICK} --repeats 2", "--command", harness.sim_command(), env=env)
+    assert "QOSMaxSubmitJobPerUserLimit" in output and len(harness.cells[0]["repeats"]) == 2
+
+
+def test_ctrl_c_twice_cancels_our_jobs_and_spares_the_others(harness, jobs, monkeypatch):
+    monkeypatch.setenv(*wrapped(harness, "squeue", "[ -e pressed ] && kill -INT $PPID").popitem())
     other = occupy("--job-name=harness-command", "--nodelist=node2", "--gres=gpu:4")
     more = ["--command", harness.sim_command("--itl-ms 30"), "--set", "env=OTHER=an0ther-s3cr3t"]
     process = harness.start(f"{TWO_CELLS} --repeats 2", *more)
     harness.wait_for(harness.trials)
     assert sorted(jobs().values()) == ["PENDING", "RUNNING", "RUNNING"]
     assert not [job for job in jobs() if "s3cr3t" in slurm("scontrol", "write", "batch_script", job, "-")]
-    holding = [path for path in harness.folder.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
-    assert len(holding) == 2 and not any((path.stat().st_mode | path.parent.stat().st_mode) & 0o77 for path in holding)
+    assert not holding_secrets(harness) and "s3cr3t" not in slurm("scontrol", "show", "job")
 
-    process.send_signal(signal.SIGINT)
-    finish(process, 130)
+    (harness.folder / "pressed").touch()  # once as it follows the jobs, and again as it looks for those to cancel
+    assert "Cancelled in Slurm" in finish(process, 130)
     harness.wait_for(lambda: sorted(jobs().values()) == ["CANCELLED", "CANCELLED", "RUNNING"])
-    assert jobs()[other] == "RUNNING" and len(harness.trials()) == 1 and not any(map(Path.exists, holding))
+    assert jobs()[other] == "RUNNING" and len(harness.trials()) == 1
     harness.wait_for(lambda: not engines("engines.sim"))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGHUP])
+@pytest.mark.parametrize("ending", [[signal.SIGKILL], [signal.SIGTERM, signal.SIGHUP]], ids=["killed", "logged out"])
 def test_a_resume_picks_up_the_jobs_of_a_lost_login(harness, jobs, ending):
     flags, command = f"{TWO_CELLS} --repeats 2", ("--command", harness.sim_command())
     holder = occupy("--nodelist=node2", "--gres=gpu:4")  # so that the second job waits
     process = harness.start(flags, *command)
     harness.wait_for(lambda: len(jobs()) == 3 and harness.trials())
-    process.send_signal(ending)
+    for number in ending:
+        process.send_signal(number)
     process.communicate()
-    if ending == signal.SIGHUP:  # and one that ends meanwhile is not submitted again either
+    if signal.SIGHUP in ending:  # and one that ends meanwhile is not submitted again either
         harness.wait_for(lambda: "COMPLETED" in jobs().values())
     output = harness.run(f"{flags} --resume", *command)
 
@@ -190,25 +211,55 @@ def test_llmeng_spans_two_nodes_and_outlasts_a_preemption(harness, jobs, tiny_mo
     assert not harness.results["failures"] and not engines("engines.llmeng")
 
 
+def test_each_node_of_an_engine_takes_the_gpus_that_it_is_granted(harness, jobs):
+    """Without a real GPU no job would start it, so the launcher is called, on a `vllm` that says what it was given."""
+    occupy("--nodelist=node1", "--gres=gpu:2")
+    occupy("--nodelist=node2", "--gres=gpu:1")
+    harness.wait_for(lambda: [*jobs().values()] == ["RUNNING"] * 2)
+    (venv := harness.folder / "venv/bin").mkdir(parents=True)
+    (harness.folder / "vllm-0.36.0.dist-info").mkdir()
+    (venv / "python").write_text(f"#!/bin/sh\necho {harness.folder}\n")  # asked where its packages are
+    (venv / "vllm").write_text('#!/bin/sh\necho "$VLLM_HOST_IP has $CUDA_VISIBLE_DEVICES"; sleep 300\n')
+    for program in venv.iterdir():
+        program.chmod(0o755)
+    (harness.folder / "start.py").write_text(f"""
+import pathlib, time
+from engines.launchers import launcher_for
+from engines.spec import Engine
+settings = {{"tensor_parallel": 4, "venv": "{venv.parent}"}}
+place = {{"on": "slurm", "device": "cuda", "gpu_ids": (2, 3), "nodes": 2}}
+engine = Engine(name="vllm", label="v", model="m", settings=settings, **place)
+with launcher_for(engine).start(log := pathlib.Path("log").absolute()) as running:
+    while log.read_text().count(" has ") < 2 and not running.exited():
+        time.sleep(0.1)
+""")
+    slurm("sbatch", "--wait", "-N2", "--gpus-per-node=2", f"-D{harness.folder}", f"--wrap={sys.executable} start.py")
+    lines = [line for line in (harness.folder / "log").read_text().splitlines() if " has " in line]
+    assert sorted(lines) == ["10.77.0.11 has 2,3", "[node2] 10.77.0.12 has 1,2"]
+
+
 def test_an_engine_that_needs_a_gpu_is_not_measured_on_a_node_without_one(harness, jobs, tiny_model):
     assert "has no NVIDIA GPU" in harness.run(f"{QUICK} {tiny_model}", status=1)
 
 
-def test_a_tuning_takes_a_cancelled_start_again(harness, jobs):
+def test_a_tuning_takes_a_start_again_that_was_cancelled_or_given_other_hardware(harness, jobs):
     words = ["tune", *QUICK.split(), "--tokenizer", harness.tokenizer, "--repeats", "2", "--space", "ttft=200,5"]
-    words += ["--command", harness.sim_command("--ttft-ms {ttft}")]
+    words += ["--n-gpu", "0", "--command", harness.sim_command("--ttft-ms {ttft}")]
     process = subprocess.Popen(harness.argv(*words), cwd=harness.folder, stdout=-1, stderr=-2, text=True)
-    harness.wait_for(jobs)
-    slurm("scancel", *jobs())
+    harness.wait_for(lambda: len(jobs()) == 2)
+    slurm("scancel", [*jobs()][1])
     assert "was cancelled" in finish(process, 1)
+    (harness.folder / "sitecustomize.py").write_text("import os\nos.sched_getaffinity = lambda _: range(999)")
+    output = harness.call(*words, "--resume", env={"PYTHONPATH": str(harness.folder)}, status=1)
+    assert "(999 cores), and the earlier starts ran on CPU" in output
     harness.call(*words, "--resume")
     [tuning] = harness.results["tuning"]
     assert [each["outcome"] for each in tuning["tried"]] == ["measured"] * 2 and tuning["best"] == {"ttft": 5}
 
 
 @pytest.mark.skipif(not shutil.which("apptainer"), reason="needs Apptainer")
-def test_an_engine_runs_from_an_image_through_apptainer(harness, jobs, tiny_model):
-    """The image is a folder with little more than a `python3`. It borrows the rest from this machine."""
+def test_an_engine_runs_on_two_nodes_from_an_image_through_apptainer(harness, jobs, tiny_model):
+    """The image is built here, with little more than a `python3`. It borrows the rest from this machine."""
     image = harness.folder / "image"
     borrowed = {"/usr", sys.base_prefix, *(path for path in sys.path if Path(path).is_dir() and "pytest" not in path)}
     borrowed |= {sys.prefix, str(Path(__file__).parents[4])}
@@ -223,25 +274,27 @@ def test_an_engine_runs_from_an_image_through_apptainer(harness, jobs, tiny_mode
     python.write_text(f'#!/bin/sh\necho "in $APPTAINER_NAME with $WHOSE" >&2\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
 
-    more = ["--set", f"image={image}", "--set", "env=WHOSE=1"]
+    subprocess.run(["apptainer", "-q", "build", "engine.sif", image], cwd=harness.folder, check=True)
+    shutil.rmtree(image)
+
+    more = ["--set", "image=engine.sif", "--set", "env=WHOSE=1 OTHER=an0ther-s3cr3t", "--set", "tensor_parallel=2"]
     env = {"APPTAINER_BIND": ",".join(sorted(filter(None, borrowed))), "APPTAINER_NO_PRIVS": "1"}  # as a user's would
-    harness.run(f"{QUICK} --gpus none {tiny_model}", *more, env=env)
+    harness.run(f"{QUICK} --gpus none --nnodes 2 {tiny_model}", *more, env=env)
     [log] = harness.folder.glob("results/runs/*/logs/*.log")
-    assert "in image with 1" in log.read_text() and harness.cells[0]["valid"] and not engines("engines.llmeng")
+    assert {"in engine.sif with 1", "[node2] in engine.sif with 1"} <= {*log.read_text().splitlines()}
+    assert harness.cells[0]["valid"] and not engines("engines.llmeng") and not holding_secrets(harness)
 
 
 def test_an_engine_runs_as_a_step_of_its_own_as_under_pyxis(harness, jobs):
     """Pyxis itself needs enroot. This srun takes its flags and drops them, which leaves the step."""
-    srun = harness.folder / "bin/srun"
-    srun.parent.mkdir()
-    srun.write_text(
-        '#!/bin/sh\n[ "$1" = --help ] && exec echo --container-image\n'
-        'for w; do shift; case $w in --*container-*) echo "$w" >> flags;; *) set -- "$@" "$w";; esac; done\n'
-        f'exec {shutil.which("srun")} "$@"\n'
+    env = wrapped(
+        harness,
+        "srun",
+        '[ "$1" = --help ] && exec echo --container-image\n'
+        'for w; do shift; case $w in --*container-*) echo "$w" >> flags;; *) set -- "$@" "$w";; esac; done',
     )
-    srun.chmod(0o755)
-    more = ["--command", harness.sim_command(), "--set", "image=registry.invalid/engine:1"]
-    harness.run(QUICK, *more, env={"PATH": f"{srun.parent}:{os.environ['PATH']}"})
+    command = shlex.join(["sh", "-c", f"printenv SLURM_CPUS_ON_NODE > cpus; exec {harness.sim_command()}"])
+    harness.run(f"{QUICK} --slurm=--exclusive --set image=registry.invalid/engine:1", "--command", command, env=env)
     assert "--container-image=registry.invalid#engine:1" in (harness.folder / "flags").read_text().split()
-    assert harness.cells[0]["valid"]
+    assert harness.cells[0]["valid"] and (harness.folder / "cpus").read_text() == "8\n"
     harness.wait_for(lambda: not engines("engines.sim"))

@@ -20,7 +20,7 @@ from harness.suite.spec import Entry, Suite
 @pytest.fixture(autouse=True)
 def away_from_a_cluster(monkeypatch):
     monkeypatch.setattr(images, "has_pyxis", lambda: None)
-    for name in ("N_GPU", "NNODES", "SLURM_CPUS_PER_TASK"):
+    for name in ("N_GPU", "NNODES"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -49,6 +49,7 @@ def test_gpus_are_asked_for_once(keys, n_gpu, asks):
         ({"slurm": "--time=5 other.sh"}, "no flag"),
         ({"slurm": "--comment 'open"}, "quotes"),
         ({"slurm": "--export=ALL,HF_TOKEN=x"}, "environment"),
+        ({"slurm": "--export NONE"}, "environment"),
         ({"slurm": "--gres=gpu:1", "n_gpu": 2}, "Leave one"),
         ({"gpus": [2]}, "--n-gpu"),
         ({"nnodes": 0}, "from 1"),
@@ -69,6 +70,16 @@ def test_an_engine_gets_as_few_nodes_as_hold_it():
         nodes(7)
     with pytest.raises(Refusal, match="cannot span"):
         nodes(8, "lmdeploy")
+
+
+def test_a_command_gets_every_node_only_if_its_size_is_unknown():
+    def nodes(**settings):
+        engine = Engine(name="command", label="c", model="", command="s {port}", device="cuda", settings=settings)
+        return request_of(Suite(n_gpu=2, nnodes=3)).nodes_for(engine)
+
+    assert [nodes(), nodes(tensor_parallel=1), nodes(tensor_parallel=4), nodes(replicas=2)] == [3, 1, 2, 1]
+    with pytest.raises(Refusal, match="router"):
+        nodes(replicas=4)
 
 
 def test_in_a_dry_run_users_text_stays_text(tmp_path, monkeypatch):
