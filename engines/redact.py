@@ -31,6 +31,7 @@ _API_VERSION = r"api-version=([\d-]{10}(-preview)?|preview|latest|v\d)(?![\w%-])
 _URL_SECRETS = re.compile(rf"(?<=://)\S+(?=@)|(?<=[?&])(?!{_API_VERSION})(?P<name>[\w.%\[\]-]+=)(?P<value>[^\s&'\"]+)")
 _AROUND_A_KEY = re.compile(r"((bearer|basic|token|api-key) )?", re.IGNORECASE)
 _NAMED_IN_TEXT = re.compile(r"""(?<![\w-])(--[\w-]+ +|[\w-]+=|[\w-]+["']: *|Bearer )(?=("[^"]*"|'[^']*'|[^\s,'"]+))""")
+_NAMES_A_VARIABLE = re.compile(r"([\w-]+=(Bearer )?)?\$\{\w+\}")  # which is no secret
 _known: set[str] = set()
 
 
@@ -257,4 +258,5 @@ def redact(text: str) -> str:
         for match in _NAMED_IN_TEXT.finditer(text)
         if (match[1] == "Bearer " or is_credential("".join(words_of(match[1])[-1:]))) and len(match[2]) >= _DISTINCT
     )
+    named = (value for value in named if not _NAMES_A_VARIABLE.fullmatch(value))
     return redact_url(pattern_of({*secrets(), *named}).sub(MASK, text))

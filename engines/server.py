@@ -18,6 +18,7 @@ from engines.adapters.vllm import metric_names
 from engines.headers import expanded, variables_in
 from engines.http import EndlessReply, HugeReply, bounded
 from engines.launchers.spec import Running
+from engines.launchers.url import is_azure
 from engines.redact import redact, redact_reported
 from engines.spec import Dialect, Engine, EngineError, ServerFacts
 
@@ -143,7 +144,7 @@ def _recognise(card: dict[str, Any]) -> Dialect:
 def server_facts(running: Running) -> ServerFacts:
     if running.members:
         return _facts_of_members(running)
-    cards = _model_cards(running)
+    cards = [] if is_azure(running.engine.url) and running.served_name else _model_cards(running)
     card = cards[0] if cards else {}
     dialect = server_dialect(running)
     path = dialect.info or ("/version" if running.dialect is None else None)

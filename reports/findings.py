@@ -292,6 +292,14 @@ IMAGES_UNCOUNTED = Kind(
     ranked="never",
     tag="images not counted",
 )
+IMAGES_REPEATED = Kind(
+    "images_repeated",
+    "warning",
+    "The server may have seen a file's images before. An engine that caches them then looks faster than on new ones",
+    "Use generated images, or a file with a row for each request and --restart cell.",
+    lead_note="Images may have been cached",
+    tag="images repeated",
+)
 UNLISTED_MODEL = Kind(
     "unlisted_model",
     "warning",

@@ -75,6 +75,9 @@ class Metrics(Struct, kw_only=True):
     cost_per_million_output_tokens: Annotated[
         Figure, Metric("Cost", "per 1M output tokens", "lower", abbreviation="cost of 1M tok")
     ] = None
+    cost_per_million_input_tokens: Annotated[  # only where nothing is generated
+        Figure, Metric("Cost of input", "per 1M input tokens", "lower", abbreviation="cost of 1M tok")
+    ] = None
 
 
 class Requests(Struct, kw_only=True):
@@ -293,6 +296,7 @@ class Standing(Struct, frozen=True, kw_only=True):
 
     model: str
     metric: Literal["throughput", "latency"]
+    task: str | None = None  # as in its cells
     hardware: str
     per_gpu: bool
     baseline: str
@@ -358,6 +362,7 @@ def paths_for(task: str | None, paths: Iterable[str]) -> list[str]:
     if task is None:
         return list(paths)
     own = (path.replace("output_tokens_per_s", "inputs_per_s").replace("ttft_", "e2e_") for path in paths)
+    own = (path.replace("million_output", "million_input") for path in own)
     return list(dict.fromkeys(path for path in own if not path.startswith(("tpot_", "itl_"))))
 
 

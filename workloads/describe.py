@@ -73,7 +73,7 @@ def _summary(workload: Workload) -> str:
         ),
         *([f"{workload.mean_turns:.1f} turns each"] if workload.mean_turns > 1 else []),
         f"mean {workload.mean_input:,.0f} tokens in and {workload.mean_output:,.0f} out",
-        *([f"up to {workload.images:,} images, whose tokens only the server can count"] if workload.images else []),
+        *([f"images on top (up to {workload.images:,}), which only the server can count"] if workload.images else []),
         *([f"batches of up to {workload.batch:,}"] if workload.task else []),
         f"longest {workload.longest:,}",
     ]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 EMPTY = "empty"
 TOO_LONG = "longer than the context"
 NO_OUTPUT = "no output tokens"
+NO_IMAGE = "an image is neither data nor a URL"
 
 
 class Source(Protocol):
@@ -113,4 +114,6 @@ def selection_digest(workload: Workload, selection: Selection, warmup: int) -> s
 def no_usable_row(path: Path, skipped: dict[str, int], context: int | None) -> WorkloadError:
     reasons = "; ".join(f"{reason}: {count:,}" for reason, count in skipped.items()) or "it is empty"
     remedy = f" The context holds {context:,} tokens." if context and TOO_LONG in skipped else ""
+    if NO_IMAGE in skipped:
+        remedy += " Give each image as a data:, https: or file: URL, or send the text alone with column=NAME."
     return WorkloadError(f"{path} has no usable row ({reasons}).{remedy}")

@@ -64,6 +64,9 @@ def launch(engine: Engine, site: Site) -> Launch:
     if engine.pools and "bert" in (engine.model_type or ""):  # it leaves these on, though an encoder cannot use them
         values = {"prefix_cache": False, "chunked_prefill": False} | values
     flags, effective = translate(values, FLAGS)
+    if values.get("chunked_prefill") is False and (engine.pools or engine.device == "cpu"):
+        # It would then set 24 GB aside for activations, and not start in less.
+        flags += [] if "memory_fraction" in values else ["--mem-fraction-static", "0.7"]
     if engine.api == "embeddings" or (engine.pools and not (engine.model_type or "").startswith("qwen3")):
         flags += ["--is-embedding"]  # Qwen3's reranker generates a yes or a no instead
     flags += parser_flags(engine, "sglang")

@@ -3,7 +3,7 @@
 import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from engines import settings
 from engines.launchers.spec import Launcher, Running
@@ -71,6 +71,15 @@ def api_bases(engine: Engine) -> tuple[str, ...]:
 
 def _path(engine: Engine) -> str:
     return url_parts(engine.url or "").path.rstrip("/").removesuffix(engine.route)
+
+
+def is_azure(url: str | None) -> bool:
+    """Azure's API takes its key in a header of its own, and lists base models where requests name deployments."""
+    if not (url and host_and_port(url)):
+        return False
+    parts = url_parts(url)
+    of_ai = (parts.hostname or "").endswith((".openai.azure.com", ".ai.azure.com", ".cognitiveservices.azure.com"))
+    return of_ai or "api-version" in parse_qs(parts.query)
 
 
 def host_and_port(url: str | None) -> str | None:

@@ -24,7 +24,7 @@ from workloads.request import History, Load, Request
 from workloads.tokenizer.tokens import token_counter
 from workloads.workload import Workload
 
-# Generous allowances, for prompts that only the server can count. Its own counts replace them afterwards.
+# Generous allowances, for prompts that only the server can count. Its own counts replace them as replies come.
 TEMPLATE_TOKENS = 64
 MESSAGE_TOKENS = 8
 IMAGE_TOKENS = 4096
@@ -78,24 +78,38 @@ class Budget:
     def begin(self) -> None:
         """Starts a load or a probe, which `settle` or `settle_one` ends."""
         self._charged = self._sessions = 0
-        self._guesses: list[int] = []
+        self._requests = 0
+        self._guesses: dict[int, int] = {}  # the inputs that are charged by an estimate, by the request's number
         self.refused = False
 
-    def admit(self, session: Iterable[Request]) -> bool:
-        """Charges for the session, unless that would pass the limit."""
+    def admit(self, session: Iterable[Request], *, can_wait: bool = False) -> bool:
+        """Charges for the session, unless that would pass the limit.
+
+        That sets `refused` for good, unless the caller can wait to ask again, and `recount` may yet make room.
+        """
         requests = list(session)
         histories: dict[History | None, int] = {None: 0}
         inputs = [self._input(request, histories) for request in requests]
         tokens = sum(inputs) + sum(request.output_tokens for request in requests)
-        self.refused = self.refused or self._add(tokens) + tokens > self.limit
-        if not self.refused:
-            self._charged, self._sessions = self._charged + tokens, self._sessions + 1
-            self._guesses += [n for n, request in zip(inputs, requests, strict=True) if request.input_tokens is None]
-        return not self.refused
+        if self.refused or self._add(tokens) + tokens > self.limit:
+            self.refused = self.refused or not (can_wait and self._guesses)
+            return False
+        for number, (guess, request) in enumerate(zip(inputs, requests, strict=True), self._requests):
+            if request.input_tokens is None:
+                self._guesses[number] = guess
+        self._charged += tokens
+        self._sessions, self._requests = self._sessions + 1, self._requests + len(requests)
+        return True
+
+    def recount(self, number: int, input_tokens: int | None) -> None:
+        """Puts the server's count in the place of an estimate. Requests are numbered as they were admitted."""
+        if input_tokens is not None and number in self._guesses:
+            self._add(change := input_tokens - self._guesses.pop(number), force=True)
+            self._charged += change
 
     def settle(self, records: Records) -> bool:
         """Gives back what was built and not sent. Returns whether the load ran out of sessions for want of budget."""
-        guess = math.ceil(sum(self._guesses) / max(len(self._guesses), 1))
+        guess = math.ceil(sum(self._guesses.values()) / max(len(self._guesses), 1))
         inputs = np.where(records.input_tokens == UNKNOWN, records.asked_input, records.input_tokens)
         tokens = np.where(inputs == UNKNOWN, guess, inputs) + records.asked_output
         self._add(int(tokens[~np.isnan(records.sent)].sum()) - self._charged, force=True)
@@ -104,8 +118,8 @@ class Budget:
     def settle_one(self, input_tokens: int | None, sent: bool) -> None:
         if not sent:
             self._add(-self._charged, force=True)
-        elif input_tokens is not None and self._guesses:
-            self._add(input_tokens - self._guesses[0], force=True)
+        else:
+            self.recount(0, input_tokens)
 
     def require(self, tokens: float, what: str) -> None:
         if tokens > self.limit - self._add(0):

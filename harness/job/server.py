@@ -31,6 +31,7 @@ from reports.store.records import Server
 from workloads.request import PromptKind
 
 SETTLE_TIMEOUT_S = 30.0
+LAST_TRIES = 3  # a server that fails some of its requests is not dead
 EXIT_TIMEOUT_S = 5.0  # a dying engine closes its port before it has an exit status
 
 
@@ -90,12 +91,15 @@ class ReadyServer:
             if not metrics.get("running") and not metrics.get("waiting"):
                 break
             time.sleep(0.1)
-        try:
-            reply = send_within_budget(route.target, first_prompt(route.target, route.form.kind, self.tokenizer), 2)
-        except OverBudgetError:
-            return True  # for all that we may know
-        if reply.error is None or (reply.status is not None and reply.status < 500):
-            return True
+        for _ in range(LAST_TRIES):
+            try:
+                reply = send_within_budget(route.target, first_prompt(route.target, route.form.kind, self.tokenizer), 2)
+            except OverBudgetError:
+                return True  # for all that we may know
+            if reply.error is None or (reply.status is not None and reply.status < 500):
+                return True
+            if reply.status is None:
+                break
         deadline = time.monotonic() + (EXIT_TIMEOUT_S if self.job.launcher.managed else 0)
         while self.running.exited() is None and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -112,7 +112,7 @@ def run_trial(
     else:
         trial.problems.append(findings.ENGINE_DIED.finding(f"{how_it_ended(server)} during this cell."))
     if over_budget:
-        trial.problems.append(findings.OVER_BUDGET.finding("The load was ended, as its next request would overspend."))
+        trial.problems.append(findings.OVER_BUDGET.finding("The load was ended, as its next request could overspend."))
     if observed.all_failed:
         message = f"The load was ended, as every request was failing with {observed.all_failed[:200]!r}."
         trial.problems.append(findings.ALL_FAILED.finding(message))

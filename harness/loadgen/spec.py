@@ -27,7 +27,7 @@ class Target(Struct, frozen=True, kw_only=True):
     length_field: str = "max_tokens"  # what this server calls the limit on a reply's length
     api_key_env: str | None = None  # the variable that holds the key, so that the key itself is never passed around
     headers: dict[str, str] = {}  # over the protocol's own; ${NAME} stands for a variable's value, for the same reason
-    budget: Any = None  # its `admit` is asked before each session is built, and False ends the load
+    budget: Any = None  # a Budget, which admits each session before it is built, and is told the server's counts
     timeout_s: float = 300.0  # the longest wait for a request's next token
     drain_s: float = 600.0  # how long open requests may outlast the window
 

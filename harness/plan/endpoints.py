@@ -1,11 +1,9 @@
 """Settles how each server is spoken to: its API, and the headers of its requests."""
 
-from urllib.parse import parse_qs
-
 from msgspec import structs
 
 from engines.headers import overlaid
-from engines.launchers.url import url_parts
+from engines.launchers.url import is_azure, url_parts
 from engines.spec import Engine, EngineError
 from harness.errors import InputError
 from harness.loadgen.protocols import DEFAULT_APIS, PROTOCOLS, protocol_for, task_of
@@ -38,7 +36,7 @@ def with_api(engine: Engine, suite: Suite) -> Engine:
     key = f"${{{engine.api_key_env}}}" if engine.api_key_env else ""
     headers = overlaid(
         {} if engine.url else protocol_for(None, "text").headers(key),  # engines guard all their routes in this way
-        {"api-key": key} if key and parts and "api-version" in parse_qs(parts.query) else {},  # Azure's dated API
+        {"api-key": key} if key and is_azure(engine.url) else {},
         protocol_for(api, "text").headers(key),
         engine.settings.get("headers", {}),
     )

@@ -27,6 +27,7 @@ class ModelInfo:
     api: str | None = None  # the one for which its workloads are read
     workloads: list[Workload] = field(default_factory=list)  # empty where they cannot be opened yet
     unknown: str | None = None  # why not
+    estimated: list[Workload] = field(default_factory=list)  # in that case, those that open without a tokenizer
 
 
 def inspect_models(candidates: list[Candidate], suite: Suite, dry_run: bool) -> dict[str, ModelInfo]:
@@ -53,22 +54,22 @@ def inspect_model(model: str, candidates: list[Candidate], suite: Suite, dry_run
             raise
         return ModelInfo(tokenizer=named, api=api, unknown=str(error))
     if tokenizer is None and (dry_run or not model):
-        for data in suite.data:
-            check_without_tokenizer(data, api)
-        return replace(info, unknown="The server will name its model. Give --tokenizer to check the data now.")
+        estimated = [each for data in suite.data if (each := open_without_tokenizer(data, api))]
+        why = "No tokenizer is known for this model" if model else "The server will name its model"
+        return replace(info, unknown=f"{why}. Give --tokenizer to check the data now.", estimated=estimated)
     if dry_run and any(map(on_hub, suite.data)):
         return replace(info, unknown="The data is on the hub, and a dry run does not download it.")
     workloads = [workload_of(data, tokenizer, info.context, api) for data in suite.data]
     return replace(info, workloads=workloads)
 
 
-def check_without_tokenizer(data: Definition, api: str | None) -> None:
+def open_without_tokenizer(data: Definition, api: str | None) -> Workload | None:
     try:
-        if not on_hub(data):
-            workload_of(data, None, None, api)
+        return None if on_hub(data) else workload_of(data, None, None, api)
     except WorkloadError as error:
         if "--tokenizer" not in str(error):
             raise
+        return None
 
 
 def on_hub(data: Definition) -> bool:

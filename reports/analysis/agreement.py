@@ -14,7 +14,7 @@ from statistics import fmean, median_high
 from msgspec import structs
 
 from reports import findings
-from reports.analysis.batch_answers import NOUNS, THRESHOLDS, batch_similarity, makes_sense
+from reports.analysis.batch_answers import NOUNS, REMEDY, THRESHOLDS, batch_similarity, makes_sense
 from reports.checks.realism import forced_acceptance, has_dummy_weights
 from reports.grouping import group_by, listed
 from reports.metrics.precision import quantization_settings
@@ -89,7 +89,7 @@ def flag_odd_answers(cells: Iterable[CellResult], agreements: Iterable[Agreement
         cell.warnings = [each for each in cell.warnings if each.code not in codes]
         if row := odd.get((cell.label, cell.model)):
             kind = findings.DIFFERENT_ANSWERS if row.stands_out else findings.ANSWERS_VARY
-            cell.warnings.insert(0, kind.finding(row.note))
+            cell.warnings.insert(0, kind.finding(row.note, REMEDY if cell.task else None))
 
 
 def asked_trial(cells: Sequence[CellResult], **names: str) -> Trial | None:

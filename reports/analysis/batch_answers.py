@@ -40,6 +40,7 @@ ANSWERING_DOCUMENT = "2"
 STORED_DIMENSIONS = 1024
 # The least similarity at which two engines agree, at which they only vary, and the latter for a quantized one.
 THRESHOLDS = {"embeddings": (0.99, 0.95, 0.8), "rerank": (0.9, 0.8, 0.7)}
+REMEDY = "Check its model, its precision, and how it pools the tokens of a text."
 NOUNS = {"embeddings": ("embeddings", "cosine"), "rerank": ("rankings", "share of pairs in the same order")}
 
 

@@ -154,7 +154,7 @@ def _cell_result(stored: Sequence[tuple[Trial, Records, str | None]], run: Run) 
             metrics.itl_ms = Distribution(n=metrics.itl_ms.n, mean=metrics.itl_ms.mean)
     if cell.search == "capacity" and not sustains(cell):  # nobody would serve at that rate
         for metrics in (pooled, *(repeat.metrics for repeat in repeats)):
-            metrics.cost_per_million_output_tokens = None
+            metrics.cost_per_million_output_tokens = metrics.cost_per_million_input_tokens = None
     cell.bottleneck, cell.time_split = diagnose(cell, [(trial, records) for trial, records, _ in stored])
     cell.reproduce, cell.reproduce_note = reproduce(first, run, len(stored))
     cell.intervals = cell_intervals(cell)

@@ -100,6 +100,10 @@ def _held_to(measurement: Measurement, trial: Trial | None, reference: Trial | N
         return measurement
     sides = ((trial, "this setting"), (reference, "the defaults"))
     own, theirs = agreement(structs.replace(t, cell=structs.replace(t.cell, label=name)) for t, name in sides)
+    if trial.cell.task and own.stands_out:
+        return Measurement("invalid", f"{findings.DIFFERENT_ANSWERS.code}: {own.note}")
+    if trial.cell.task:
+        return replace(measurement, note=f"{measurement.note} {own.note}".strip()) if own.varies else measurement
     if own.stands_out:
         note = f"{findings.DIFFERENT_ANSWERS.code}: Its greedy answers part from those of the defaults almost at once."
         return Measurement("invalid", note)

@@ -35,7 +35,11 @@ def diagnose(cell: CellResult, trials: Sequence[tuple[Trial, Records]]) -> tuple
         return None, None
     signs = [read_signs(*trial, repeat.metrics, codes) for trial, repeat in zip(trials, cell.repeats, strict=True)]
     splits = [structs.astuple(each.phases.split) for each in signs if each and each.phases.split]
-    split = TimeSplit(*(sum(part) / len(splits) for part in zip(*splits, strict=True))) if splits else None
+    split = (
+        TimeSplit(*(sum(part) / len(splits) for part in zip(*splits, strict=True)))
+        if splits and not cell.task
+        else None
+    )
     found = [
         (repeat.repeat, own) for repeat, each in zip(cell.repeats, signs, strict=True) if each and (own := _first(each))
     ]

@@ -138,6 +138,8 @@ def memory_bandwidth(signs: Signs) -> str | None:
 
 def prefill(signs: Signs) -> str | None:
     phases = signs.phases
+    if signs.trial.cell.task:  # a batch has no other phase
+        return None
     # Without gauges, a URL's wait for a first token may be the network's, or that of a queue behind other clients.
     if signs.trial.server.on == "url" and not len(signs.gauges.times):
         return None

@@ -15,6 +15,9 @@ MARKER_TOKENS = 4  # of which any may match an earlier marker's by chance
 
 
 def check_cache_hits(trial: Trial, records: Records) -> Iterator[Finding | Tolerated]:
+    if seen := int((formulas.counted(records) & records.marked & (records.images > 0)).sum()):
+        message = f"{seen} requests had images that the server may have seen, and so need not encode again."
+        yield findings.IMAGES_REPEATED.finding(message)
     if trial.cell.task or (records.images.any() and records.planned_cached.any()):
         return  # what a batch's inputs or a history's images share cannot be counted beforehand
     planned, prompt = formulas.planned_hits(records), formulas.prompt_tokens(records)

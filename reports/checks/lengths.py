@@ -17,7 +17,10 @@ ESTIMATE_TOLERANCE = 0.25  # generated text does not tokenize back to the tokens
 def check_lengths(trial: Trial, records: Records) -> Iterator[Finding | Tolerated]:
     if (records.estimated & formulas.counted(records)).any():
         message = "The server sent no usage, so token counts are estimates from the text."
-        yield findings.ESTIMATED_TOKENS.finding(message)
+        if trial.cell.task:
+            yield findings.ESTIMATED_TOKENS.finding("The server sent no usage.", "Go by inputs/s, which is exact.")
+        else:
+            yield findings.ESTIMATED_TOKENS.finding(message)
     pictured = formulas.counted(records) & (records.images > 0) & (records.input_tokens != UNKNOWN)
     pictured &= records.likely_input != UNKNOWN
     if pictured.any() and (records.input_tokens - records.likely_input)[pictured].mean() < FEWEST_IMAGE_TOKENS:

@@ -131,6 +131,8 @@ def pool_metrics(summaries: Sequence[TrialSummary], run: Run) -> Metrics:
         setattr(pooled, name, Validity(n=len(verdicts), valid=int(verdicts.sum())))
     if (price := run.hourly_price(summaries[0].gpus)) and pooled.output_tokens_per_s:
         pooled.cost_per_million_output_tokens = price / 3600 / pooled.output_tokens_per_s * 1e6
+    elif price and pooled.inputs_per_s and pooled.total_tokens_per_s:
+        pooled.cost_per_million_input_tokens = price / 3600 / pooled.total_tokens_per_s * 1e6
     return pooled
 
 

@@ -16,7 +16,8 @@ FIGURES = columns(
     *("slo_attainment", "goodput_per_s", "valid_share"),
 )
 EFFICIENCY = columns(
-    *("cost_per_million_output_tokens", "joules_per_output_token", "bandwidth_share", "compute_share"),
+    *("cost_per_million_output_tokens", "cost_per_million_input_tokens"),
+    *("joules_per_output_token", "bandwidth_share", "compute_share"),
     *("acceptance_rate", "gpu_utilisation", "gpu_memory_bytes"),
 )
 

@@ -79,7 +79,8 @@ def answer(results: Results, leaders: Sequence[Leaders]) -> Answer:
 
 def describe_standing(standing: Standing) -> str:
     """The heading of its picture or table."""
-    name = "Output throughput" if standing.metric == "throughput" else "Median end-to-end latency"
+    throughput = "Input throughput" if standing.task else "Output throughput"
+    name = throughput if standing.metric == "throughput" else "Median end-to-end latency"
     return (
         f"{name}{' per GPU' if standing.per_gpu else ''}: times as fast as {name_of(baseline_of(standing), standing)}"
     )

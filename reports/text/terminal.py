@@ -29,7 +29,7 @@ from reports.text.why import describe_why
 
 _PATHS = ("requests_per_s", "output_tokens_per_s", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.p50")
 _SLO_COLUMNS = columns("slo_attainment", "goodput_per_s")
-_COLUMNS_IF_MEASURED = columns("valid_share", "cost_per_million_output_tokens")
+_COLUMNS_IF_MEASURED = columns("valid_share", "cost_per_million_output_tokens", "cost_per_million_input_tokens")
 
 
 def print_results(console: Console, results: Results) -> None:

@@ -336,6 +336,7 @@ def test_parsers_are_started_only_for_data_with_tools_and_yield_to_the_users(pla
     [
         ("vllm", {"api": "embeddings"}, "--runner pooling", "prefix-caching"),
         ("sglang", {"api": "rerank", "model_type": "bert"}, "--disable-radix-cache --chunked-prefill-size -1", "lora"),
+        ("sglang", {"api": "embeddings", "model_type": "bert"}, "--mem-fraction-static 0.7", "lora"),
         ("sglang", {"api": "embeddings", "model_type": "qwen3"}, "--is-embedding", "--disable-radix-cache"),
         ("llamacpp", {"api": "rerank", "context": 600}, "--reranking --batch-size 768 --ubatch-size 768", "--embed"),
         ("xllm", {"api": "embeddings"}, "--task embed", "overlap"),

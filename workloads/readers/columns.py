@@ -16,6 +16,13 @@ PROMPT = (
 )
 SYSTEM = ("system", "systemprompt")
 CONTEXT = ("input", "context")  # what an `instruction` refers to
+TEXTS = (  # to embed
+    *("input", "inputs", "text", "texts", "prompt", "prompts", "sentence"),
+    *("sentences", "document", "documents", "passage", "passages", "content", "question", "query"),
+)
+QUERY = ("query", "question")
+DOCUMENTS = ("documents", "texts", "passages", "docs", "document", "passage", "text")  # to rank
+IMAGES = ("image", "images", "imageurl", "imageurls", "imagefile", "imagefiles", "imagepath", "imagepaths")
 REPLY = ("completion", "response", "output", "answer", "reply", "reference", "target")
 INPUT_TOKENS = ("inputlength", "contexttokens", "requesttokens", "inputtokens", "prompttokens", "inputlen", "promptlen")
 OUTPUT_TOKENS = (
@@ -38,6 +45,7 @@ class PromptColumns:
     context: str | None
     system: str | None
     outputs: tuple[str, ...]  # counts, then replies; the first with a value decides
+    images: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class TraceColumns:
 def header_names(file: FileData) -> Collection[str]:
     """The column names that mark a line as a header, or an object as a row."""
     named = file.column or file.input_column
-    return (normalize_name(named),) if named else (*PROMPT, *INPUT_TOKENS)
+    return (normalize_name(named),) if named else (*PROMPT, *INPUT_TOKENS, *TEXTS)
 
 
 def prompt_columns(names: Collection[str], file: FileData) -> PromptColumns | None:
@@ -63,6 +71,7 @@ def prompt_columns(names: Collection[str], file: FileData) -> PromptColumns | No
         _find(names, None, CONTEXT) if prompt == "instruction" and not file.column else None,
         None if file.column else _find(names, None, SYSTEM),
         tuple(name for name in outputs if name in names and name != prompt),
+        None if file.column else _find(names, None, IMAGES),
     )
 
 

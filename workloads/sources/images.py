@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 SQUARE = 8  # pixels
+_STARTS = {"png": b"\x89PNG", "jpeg": b"\xff\xd8\xff", "gif": b"GIF8", "webp": b"RIFF"}
 PARTS = "parts"
 """While a row is counted, a message with images has its text as `content`, and all its parts under this key."""
 
@@ -46,6 +47,16 @@ def read_image(part: Any) -> dict[str, Any] | None:
         case _:
             return None
     return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
+
+
+def as_image(value: Any) -> dict[str, Any]:
+    """A table's image as a part of a message. It is a URL, or a file's bytes as the hub's data sets hold them."""
+    if isinstance(value, dict):
+        value = next(filter(None, map(value.get, ("bytes", "url", "src", "path"))), "")
+    if isinstance(value, bytes):
+        kind = next((kind for kind, start in _STARTS.items() if value.startswith(start)), None)
+        value = kind and f"data:image/{kind};base64,{base64.b64encode(value).decode()}"
+    return {"type": "image_url", "image_url": {"url": str(value)}}
 
 
 def count_images(messages: list[dict[str, Any]]) -> int:

@@ -8,7 +8,8 @@ from workloads.readers.json_stream import MAX_NESTING, nesting
 from workloads.readers.rows import Row
 from workloads.readers.values import is_missing
 from workloads.request import Request
-from workloads.sources.images import PARTS, read_image
+from workloads.sources.images import PARTS, as_image, read_image
+from workloads.workload import NO_IMAGE
 
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 ROLES |= {"bot": "assistant", "model": "assistant"}
@@ -51,13 +52,24 @@ def read_message(entry: dict[str, Any], of_agent: bool = False, images: bool = F
     return message
 
 
+def with_images(messages: list[dict[str, Any]], images: list[Any]) -> list[dict[str, Any]]:
+    """Puts a column's images before the user's first text, without the tags that hold their place in LLaVA's files."""
+    first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
+    if not images or first is None or any(PARTS in message for message in messages):
+        return messages
+    text = messages[first]["content"].replace("<image>", "").strip()
+    content = [*map(as_image, images), *([{"type": "text", "text": text}] if text else [])]
+    pictured = read_message(messages[first] | {"content": content}, images=True)
+    return [*messages[:first], pictured, *messages[first + 1 :]]
+
+
 def _parts_with_images(content: list[Any]) -> list[dict[str, Any]] | None:
     """None unless there are images, and besides them only text."""
     parts = []
     for part in content:
         if image := read_image(part):
             if not image["image_url"]["url"].lower().startswith(("data:image/", "http://", "https://", "file://")):
-                raise SkippedRow("an image is neither data nor a URL")
+                raise SkippedRow(NO_IMAGE)
             parts.append(image)
         elif isinstance(part, dict) and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})

@@ -15,8 +15,10 @@ from workloads.sources.messages import (
     ChatFields,
     SkippedRow,
     generated_text,
+    json_cell,
     read_chat_fields,
     read_message,
+    with_images,
 )
 from workloads.tokenizer.template import Messages
 from workloads.workload import NO_OUTPUT
@@ -44,9 +46,10 @@ def _read(row: Row, columns: PromptColumns, file: FileData, as_chat: bool, has_t
     output = _output(row, columns)
     system = row.get(columns.system or "")
     opening = [{"role": "system", "content": system}] if isinstance(system, str) and system.strip() else []
+    images = _images(row.get(columns.images or ""))
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
         has_tools = has_tools or any(entry.get("tool_calls") for entry in value)
-        messages = [read_message(entry, has_tools, images=True) for entry in value]
+        messages = with_images([read_message(entry, has_tools, images=True) for entry in value], images)
         if messages and messages[0]["role"] != "system":
             messages = opening + messages
         if columns.prompt in CONVERSATION or file.turns:
@@ -55,9 +58,14 @@ def _read(row: Row, columns: PromptColumns, file: FileData, as_chat: bool, has_t
     text = _text(value)
     if isinstance(context := row.get(columns.context or ""), str) and context.strip():
         text += "\n\n" + context
-    if opening or as_chat:
-        return _one_request([*opening, {"role": "user", "content": text}], output)
+    if opening or images or as_chat:
+        return _one_request(with_images([*opening, {"role": "user", "content": text}], images), output)
     return Conversation(text, [(0, output)])
+
+
+def _images(value: Any) -> list[Any]:
+    value = json_cell(value, "the column of images")
+    return [each for each in (value if isinstance(value, list) else [value]) if each]
 
 
 def _text(value: Any) -> str:

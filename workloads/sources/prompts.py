@@ -89,7 +89,7 @@ class Prompts:
             images += count_images(prompt[before:sent])
             new = with_parts(prompt[before:sent], "" if before else mark)
             tokens = length + extra if exact and not images else None
-            likely = length if (fields or images) and self.tokenizer else None
+            likely = length + (extra + unknown if images else 0) if (fields or images) and self.tokenizer else None
             known = {"history": history, "likely_tokens": likely, "images": images, **fields}
             requests.append(Request(new, tokens, output, planned, think, is_marked, **known))
             history, before = History(history, new), sent
@@ -233,7 +233,9 @@ def _conversations(
 
 
 def _notes(file: FileData, seen: set[PromptColumns], defaults: int, tokenizer: str | None) -> Iterator[str]:
-    used = {name for columns in seen for name in (columns.system, columns.prompt, columns.context) if name}
+    used = {
+        name for columns in seen for name in (columns.system, columns.prompt, columns.context, columns.images) if name
+    }
     yield f"prompts from {', '.join(map(repr, sorted(used)))}"
     if outputs := {name for columns in seen for name in columns.outputs}:
         yield f"output lengths from {', '.join(map(repr, sorted(outputs)))}"

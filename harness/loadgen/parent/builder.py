@@ -34,6 +34,7 @@ class RequestBuilder:
         self._target, self._source, self._schedule = target, source, schedule
         self._queue, self._recorder, self._reserve = queue, recorder, reserve
         self._overflow: tuple[int, bytes] | None = None  # built, but the queue was full
+        self._unadmitted: tuple[int, float | None, Session] | None = None  # it waits for room in the budget
         self._last_due: float | None = None
         self._built, self._building_s = 0, 0.0
         self._taken_at: deque[float] = deque()
@@ -53,7 +54,9 @@ class RequestBuilder:
         while self._taken_at and (elapsed_s is None or self._taken_at[0] < began - _AHEAD_S):
             self._taken_at.popleft()
         while not self._queue.ended and self._needs_more(elapsed_s):
-            built = self._overflow or self._build()
+            built = self._overflow or self._build(elapsed_s)
+            if self._unadmitted:
+                break
             if built is None:
                 self._queue.end()
             elif not self._queue.put(*built):
@@ -66,7 +69,7 @@ class RequestBuilder:
 
     def _needs_more(self, elapsed_s: float | None) -> bool:
         held = len(self._queue)
-        if self._overflow or held < self._reserve or not self._built:
+        if self._overflow or self._unadmitted or held < self._reserve or not self._built:
             return True
         if self._last_due is None:
             cheap = held < _MOST_CHEAP and held * self._building_s / self._built < _CHEAP_S
@@ -76,13 +79,22 @@ class RequestBuilder:
         # Where building could not keep up with the rate, as much as fits is built before the start.
         return self._last_due < max(_AHEAD_AT_START_S, 1.5 * self._building_s)
 
-    def _build(self) -> tuple[int, bytes] | None:
-        if (entry := next(self._schedule, None)) is None:
-            return None
+    def _has_enough(self, elapsed_s: float | None) -> bool:
+        """Whether the workers can go on for now without another session."""
+        if self._last_due is None:
+            return len(self._queue) >= self._reserve
+        return self._last_due > (elapsed_s or 0) + _AHEAD_AT_START_S
+
+    def _build(self, elapsed_s: float | None) -> tuple[int, bytes] | None:
         began = time.thread_time()
-        index, self._last_due = entry
-        session = self._source(index)
-        if self._target.budget and not self._target.budget.admit(session):
+        if not (upcoming := self._unadmitted):
+            if (entry := next(self._schedule, None)) is None:
+                return None
+            upcoming = (*entry, self._source(entry[0]))
+        index, self._last_due, session = upcoming
+        budget, self._unadmitted = self._target.budget, None
+        if budget and not budget.admit(session, can_wait=self._has_enough(elapsed_s)):
+            self._unadmitted = None if budget.refused else upcoming
             return None
         first_row = self._recorder.plan(index, session, math.nan if self._last_due is None else self._last_due)
         encoded = msgspec.msgpack.encode(encode_session(self._target, session, index, first_row, self._last_due))

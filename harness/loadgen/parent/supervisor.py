@@ -129,6 +129,8 @@ class Supervisor:
             self._recorder.note_sent(row, due, sent)
         for result in report.results:
             self._recorder.record(result)
+            if self._target.budget:
+                self._target.budget.recount(result.row, result.input_tokens)
             if result.status in (401, 403):
                 self._error = self._error or result.error
         if report.stats:

@@ -11,7 +11,6 @@ from engines import catalog, redact
 from engines.spec import Engine
 from harness.backends import backend_for
 from harness.errors import InputError
-from harness.loadgen.protocols import task_of
 from harness.plan.api_keys import check_keys_are_set
 from harness.plan.grid import expand_engines
 from harness.plan.planner import Plan, make_plan
@@ -22,7 +21,7 @@ from harness.studies.bisect.repository import Repository, open_repository
 from harness.studies.bisect.search import MOST_TURNS, Rules
 from harness.studies.objective import check_objective
 from harness.studies.study import entry_of
-from harness.suite.loads import load_specs
+from harness.suite.loads import load_specs, task_in
 from harness.suite.spec import Suite
 from reports.analysis.objective import CAPACITY
 from reports.grouping import listed
@@ -134,7 +133,7 @@ def _metrics(asked: Suite) -> list[str]:
     for metric in asked.metric:
         check_objective(metric, asked, "metric")
     searches_capacity = any(load.rate_type[0] == CAPACITY for load in load_specs(asked))
-    usual = [CAPACITY] if searches_capacity else paths_for(task_of(asked.api), DEFAULT_METRICS)
+    usual = [CAPACITY] if searches_capacity else paths_for(task_in(asked), DEFAULT_METRICS)
     return [*dict.fromkeys(asked.metric or usual)]
 
 

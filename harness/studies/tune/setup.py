@@ -9,12 +9,11 @@ from msgspec import structs
 
 from engines import redact
 from harness.errors import InputError
-from harness.loadgen.protocols import task_of
 from harness.plan.planner import Plan, make_plan
 from harness.plan.secret_digest import digest_of
 from harness.studies.objective import check_objective
 from harness.studies.tune.space import Space, is_layout_axis, spaces_of
-from harness.suite.loads import load_specs
+from harness.suite.loads import load_specs, task_in
 from harness.suite.spec import Entry, Suite
 from reports.analysis.objective import CAPACITY
 from reports.analysis.ranking.standings import unknown_baseline
@@ -116,7 +115,7 @@ def objective_of(suite: Suite) -> str:
     if suite.objective is None:
         if CAPACITY in kinds:
             return CAPACITY
-        throughput = "inputs_per_s" if task_of(suite.api) else "output_tokens_per_s"
+        throughput = "inputs_per_s" if task_in(suite) else "output_tokens_per_s"
         return "goodput_per_s" if suite.slo else "e2e_ms.p50" if kinds <= FOR_LATENCY else throughput
     check_objective(suite.objective, suite, "objective")
     return suite.objective

@@ -125,6 +125,7 @@ def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | No
     return Standing(
         model=first.model,
         metric="latency" if path == LATENCY else "throughput",
+        task=first.task,
         hardware=device_of(first.hardware) if per_gpu else first.hardware,
         per_gpu=per_gpu,
         baseline=first.label,

@@ -1,11 +1,16 @@
 """Whole runs against the simulated engine: APIs, keys, rate limits and budgets."""
 
 import json
+import re
+import select
+import socket
 import zlib
 from itertools import pairwise
 
 import pytest
 
+from engines.redact import redact
+from engines.server import key_remedy
 from engines.spec import Engine
 from harness.job.budget import Budget
 from workloads.request import Request
@@ -99,11 +104,13 @@ def test_a_prompt_of_unknown_length_is_charged_generously_and_one_host_has_one_b
 def test_batches_have_their_own_figures_ranking_and_agreement(harness, sim, api):
     flags = {"a": "--ttft-ms 2", "b": "--ttft-ms 30", "odd": "--reply other"}
     urls = [f"--url={name}={sim(f'{own} --itl-ms 0 --log {name}')}" for name, own in flags.items()]
-    output = harness.run(f"--api {api} --data input=16:batch=4 --concurrency 2 --requests 10 --warmup 0", *urls)
+    load = "--data input=16:batch=4 --concurrency 2 --requests 10 --warmup 0 --price-per-hour 3.6"
+    output = harness.run(f"--api {api} {load}", *urls)
     for cell in harness.cells:
         metrics = cell["metrics"]
         assert cell["valid"] and cell["tokens"]["input"] == 40 * (32 if api == "rerank" else 16)
         assert metrics["inputs_per_s"] == pytest.approx(4 * metrics["requests_per_s"]) and metrics["e2e_ms"]["n"] == 10
+        assert metrics["cost_per_million_input_tokens"] == pytest.approx(1000 / metrics["total_tokens_per_s"])
         assert {
             metrics["output_tokens_per_s"],
             *(metrics[f"{name}_ms"]["p50"] for name in ("ttft", "tpot", "itl")),
@@ -111,7 +118,7 @@ def test_batches_have_their_own_figures_ranking_and_agreement(harness, sim, api)
     assert {line["path"] for line in logged(harness, "a")} == {f"/v1/{api}"}
     assert [each["label"] for each in harness.results["agreement"] if each["score"] < 1] == ["odd"]
     assert [row["label"] for row in harness.results["standings"][0]["rows"]][-1] == "b"
-    assert "inputs/s" in output and "TTFT" not in output
+    assert "inputs/s" in output and not re.search("TTFT|Output throughput|prefill|harness eval", output)
 
 
 def test_a_server_that_counts_no_image_is_not_ranked(harness, sim):
@@ -120,3 +127,45 @@ def test_a_server_that_counts_no_image_is_not_ranked(harness, sim):
     assert harness.bodies("sees")[-2:] == harness.bodies("blind")[-2:]
     assert [cell["tokens"]["input"] for cell in harness.cells] == [2 * (48 + 128), 2 * 48]
     assert ["images_uncounted" in harness.codes(cell, "warnings") for cell in harness.cells] == [False, True]
+
+
+def test_a_rows_image_is_never_fetched_and_a_marker_does_not_pass_for_it(harness, sim):
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        address = f"http://127.0.0.1:{host.getsockname()[1]}/cat.png"
+        (harness.folder / "rows.jsonl").write_text(json.dumps({"prompt": "What is it?", "image": address}))
+        urls = f"--url sees={sim('--log sees')} --url blind={sim('--image-tokens 0')}"
+        harness.run(f"{urls} --data rows.jsonl:output=4 --requests 2 --warmup 0")
+        assert not select.select([host], [], [], 0)[0] and address in str(harness.bodies("sees")[-1])
+    sees, blind = (harness.codes(cell, "warnings") for cell in harness.cells)
+    assert "images_repeated" in sees and "images_uncounted" in blind - sees
+
+
+def test_a_load_that_fits_its_budget_is_not_cut_short_by_the_estimates(harness, sim):
+    """Each request has 120 tokens, and is charged over 4,000 until its reply."""
+    flags = "--data in_out_48_8:images=1:image_size=16x16 --requests 30 --warmup 0 --token-budget 50000"
+    harness.run(f"--url {sim('--ttft-ms 1 --itl-ms 0')} {flags}")
+    assert harness.cells[0]["requests"]["succeeded"] == 30
+
+
+def test_a_dry_run_estimates_a_files_tokens_without_a_tokenizer(harness):
+    (harness.folder / "rows.txt").write_text("x" * 400)
+    flags = "--url a=localhost:1 --model hosted --data rows.txt:output=50 --requests 10 --warmup 0 --repeats 2"
+    assert "a: about 3,000 tokens" in harness.call("run", *flags.split(), "--dry-run")
+
+
+@pytest.mark.parametrize("server", ["--url a=localhost:1/v1/embeddings", "--url a=localhost:1 --set api=embeddings"])
+def test_batches_are_the_default_data_however_the_api_is_named(harness, server):
+    assert "cell: input=128:batch=16" in harness.run(f"{server} --model m --dry-run")
+
+
+def test_azure_gets_its_header_and_query_and_need_not_list_the_deployment(harness, sim):
+    url = f"{sim('--log log')}/v1/responses?api-version=2025-04-01-preview"
+    harness.run(f"--url {url} --model mine --api-key-env A {SHORT}", env={"A": "first-secret"})
+    line = logged(harness, "log")[-1]
+    assert (line["body"]["model"], line["header_crcs"]["api-key"]) == ("mine", zlib.crc32(b"first-secret"))
+    assert "unlisted_model" not in harness.codes(harness.cells[0], "warnings")
+
+
+def test_the_remedy_for_a_refused_key_is_not_masked():
+    remedy = key_remedy(Engine(name="url", label="a", model="m", headers={"Authorization": "Bearer ${MY_KEY}"}))
+    assert "headers='NAME=${MY_KEY}'" in redact(remedy)

@@ -3,6 +3,7 @@ import json
 import struct
 import zlib
 
+import pyarrow.parquet
 import pytest
 from tokenizers import Tokenizer
 
@@ -112,3 +113,33 @@ def test_a_rows_images_go_as_they_are_and_only_the_server_counts_them(rows, word
     assert images_of(second) == ["data:image/png;base64,AAAA"]
     assert again.marked and again.prompt[0]["content"][1:] == [linked, text]
     assert workload.skipped == {"an image is neither data nor a URL": 1}
+
+
+def test_a_column_of_images_is_sent_or_its_row_is_counted(rows, tmp_path):
+    said = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": "A cat."}]
+    data = rows({"text": "What?", "images": [URL, URL]}, {"image": URL, "conversations": said}, {"text": "Plain"})
+    _, [two, one, plain] = opened(data, count=3)
+    assert (images_of(two), images_of(one), plain.images) == ([URL, URL], [URL], 0)
+    assert one.prompt[0]["content"][1:] == [{"type": "text", "text": "What?"}]
+
+    table = pyarrow.table({"question": ["What?"], "image": [{"bytes": b"\xff\xd8\xff", "path": "a.jpg"}]})
+    pyarrow.parquet.write_table(table, tmp_path / "hub.parquet")
+    assert images_of(opened(str(tmp_path / "hub.parquet"))[1][0]) == ["data:image/jpeg;base64,/9j/"]
+
+    data = rows({"prompt": "What?", "image": "cat.jpg"})
+    with pytest.raises(WorkloadError, match=r"neither data nor a URL: 1.*column=NAME"):
+        opened(data)
+    assert opened(f"{data}:column=prompt")[1][0].prompt == "What?"
+
+
+def test_a_tables_texts_and_lists(tmp_path, rows):
+    def table(text):
+        (tmp_path / "table.csv").write_text(text)
+        return str(tmp_path / "table.csv")
+
+    assert opened(table("id;Sentence\n1;a, b\n"), task="embeddings")[1][0].documents == ("a, b",)
+    assert opened(table('query,docs\nq,"[ ""a"", ""b"" ]"\n'), task="rerank")[1][0].documents == ("a", "b")
+    marco = rows({"query": "q", "passages": {"passage_text": ["a", "b"], "is_selected": [0, 1]}})
+    assert opened(marco, task="rerank")[1][0].documents == ("a", "b")
+    with pytest.raises(WorkloadError, match=r"line 2.*not valid JSON"):  # else it would be one document
+        opened(table("query,docs\nq,['a' 'b']\n"), task="rerank")

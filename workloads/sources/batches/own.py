@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -12,7 +13,7 @@ import msgspec
 
 from workloads.definition import MAX_BATCH, FileData
 from workloads.errors import RowError, WorkloadError, at_line
-from workloads.readers.columns import listed, normalize_name
+from workloads.readers.columns import DOCUMENTS, QUERY, TEXTS, listed, normalize_name
 from workloads.readers.formats import check_size, read_rows
 from workloads.readers.rows import Row
 from workloads.readers.values import nested_json
@@ -24,14 +25,8 @@ from workloads.sources.prompt_tokens import BYTES_PER_TOKEN
 from workloads.tokenizer.tokens import added_around, load_tokenizer
 from workloads.workload import EMPTY, TOO_LONG, OpenOptions, Workload, no_usable_row
 
-# Each in order of preference, as `normalize_name` spells them.
-TEXTS = (
-    *("input", "inputs", "text", "texts", "prompt", "prompts", "sentence"),
-    *("sentences", "document", "documents", "passage", "passages", "content", "question", "query"),
-)
-QUERY = ("query", "question")
-DOCUMENTS = ("documents", "texts", "passages", "docs", "document", "passage", "text")
 OPTIONS = ("file", "rows", "batch", "column", "order")
+LIST = re.compile(r"""\s*\[[\s{]*["']""")  # how a table's cell starts one
 MAX_TEXTS = 2_000_000
 ASSUMED_CONTEXT = 2**17
 LONGEST_TOKEN = 64  # characters; a text with more than this for each token of the context is not tokenized
@@ -155,9 +150,10 @@ def _entry(row: Row, file: FileData, options: OpenOptions) -> Entry:
     ranks = options.task == "rerank"
     names = (normalize_name(file.column),) if file.column else DOCUMENTS if ranks else TEXTS
     value = _cell(row, names, "no column of documents" if ranks else "no column of texts")
-    is_json = isinstance(value, str) and value.lstrip().startswith(('["', '[{"'))
-    if is_json and isinstance(value := nested_json(value), str) and ranks:
-        raise RowError("the documents are not valid JSON.")
+    if isinstance(value, dict):
+        value = value.get("passage_text", value)  # as in MS MARCO
+    if isinstance(value, str) and LIST.match(value) and isinstance(value := nested_json(value), str) and ranks:
+        raise RowError("the documents are not valid JSON. From pandas, write them with json.dumps, or save as JSONL.")
     texts = tuple(map(_text, value if isinstance(value, list) else [value]))[: file.batch if ranks else None]
     if not texts:
         raise SkippedRow("empty text")
