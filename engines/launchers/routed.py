@@ -90,7 +90,7 @@ class RoutedLauncher(ManagedLauncher):
     def preview(self, *, installed: bool = True, port: int = _PLANNED_PORT) -> str:
         router = self._router() if installed else self._routers[0]
         parts = self._planned_parts(router)
-        return " & ".join(_on_gpus(p, p.launcher.preview(installed=installed, port=p.port)) for p in parts)
+        return " &\n  ".join(_on_gpus(p, p.launcher.preview(installed=installed, port=p.port)) for p in parts)
 
     def fetch(self, say: Callable[[str], None]) -> None:
         self._first.fetch(say)

@@ -19,6 +19,8 @@ from harness.suite.spec import Suite
 from reports.store.records import ModelFacts
 from reports.text.formatting import counted
 
+_SPANS = "# Every node runs the engine's command, with flags added for its rank and for the first node's address."
+
 log = logging.getLogger(__name__)
 
 
@@ -59,7 +61,9 @@ class SlurmBackend(Backend):
         lines = [f"On Slurm: {counted(len(jobs), 'job')} of {self.request}, at most {at_once} in the queue at once:"]
         for engine in {job.engine.label: job.engine for job in map(self.placed, jobs)}.values():
             sbatch = shlex.join(self.request.sbatch(engine.label, Path("SUBMISSION")))
-            lines += ["", f"{sbatch} <<'END'", f"{self.request.script(engine.nodes)}END"]
+            spans = engine.nodes > 1 and launcher_for(engine).known_engine
+            lines += ["", _SPANS] if spans else [""]
+            lines += [f"{sbatch} <<'END'", f"{self.request.script(engine)}END"]
         return "\n".join(lines)
 
     def run(self, jobs: Sequence[Job], folder: Path, emit: Listener) -> None:

@@ -145,7 +145,7 @@ class Follower:
             job, tries = self.waiting[0]
             submission = new_submission(self.folder, job)
             sbatch = self.request.sbatch(job.engine.label, submission.folder)
-            script = self.request.script(job.engine.nodes, most_cpus)
+            script = self.request.script(job.engine, most_cpus)
             try:
                 number, said = commands.submit(sbatch, script, environment_of(job))
             except SlurmError as error:

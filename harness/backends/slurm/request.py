@@ -38,7 +38,7 @@ _REFUSED = {
 @dataclass(frozen=True)
 class Request:
     flags: tuple[str, ...]  # the user's
-    n_gpu: int  # on each node
+    n_gpu: int  # on each node, at the most
     nnodes: int  # at the most
 
     def given(self, *names: str) -> list[str]:
@@ -80,13 +80,13 @@ class Request:
             raise Refusal(engine.label, f"cannot share its {ranks} ranks equally among {nodes} nodes", remedy)
         return nodes
 
-    def script(self, nodes: int, most_cpus: int | None = None) -> str:
-        """It holds nothing of the engine. Flags and SBATCH_ variables override its #SBATCH lines."""
-        options = [f"--nodes={nodes}", "--ntasks-per-node=1"]
-        if self.n_gpu and self.own_gpus is None:
-            options.append(f"--gpus-per-node={self.n_gpu}")
+    def script(self, engine: Engine, most_cpus: int | None = None) -> str:
+        """It holds nothing of the engine but its size. Flags and SBATCH_ variables override its #SBATCH lines."""
+        options, gpus = [f"--nodes={engine.nodes}", "--ntasks-per-node=1"], len(engine.gpu_ids) // engine.nodes
+        if gpus and self.own_gpus is None:
+            options.append(f"--gpus-per-node={gpus}")
         if not self.given("--cpus-per-task", "-c", "--cpus-per-gpu"):  # unasked, Slurm gives one
-            options.append(f"--cpus-per-task={min(4 + 2 * self.n_gpu, most_cpus or sys.maxsize)}")
+            options.append(f"--cpus-per-task={min(4 + 2 * gpus, most_cpus or sys.maxsize)}")
         run = shlex.join([sys.executable, "-P", "-m", "harness.backends.slurm"])
         lines = ["#!/bin/sh", *(f"#SBATCH {option}" for option in options)]
         return "\n".join(
@@ -101,7 +101,7 @@ class Request:
         return ["sbatch", f"--job-name=harness-{name}", *self.flags, *fixed]
 
     def __str__(self) -> str:
-        gpus = f"{self.n_gpu} GPU{'' if self.n_gpu == 1 else 's'}" if self.n_gpu else "no GPU"
+        gpus = {0: "no GPU", 1: "1 GPU"}.get(self.n_gpu, f"up to {self.n_gpu} GPUs")
         return f"one node with {gpus}" if self.nnodes == 1 else f"up to {self.nnodes} nodes with {gpus} each"
 
 

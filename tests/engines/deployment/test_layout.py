@@ -56,7 +56,7 @@ def test_members_divide_what_they_share(launcher, monkeypatch):
 
 def test_each_replica_gets_a_container_and_the_router_none(launcher):
     preview = launcher("vllm", {"replicas": 2}, gpus=2, on="docker").preview(installed=False)
-    first, second, router = preview.split(" & ")
+    first, second, router = preview.split(" &\n  ")
     assert "device=10" in first and "device=11" in second and "docker" not in router
 
 

@@ -1,5 +1,6 @@
 """What is asked of Slurm, and how its answers are read. Nothing here needs a cluster."""
 
+import re
 import shlex
 import subprocess
 
@@ -38,7 +39,15 @@ def away_from_a_cluster(monkeypatch):
 def test_gpus_are_asked_for_once(keys, n_gpu, asks):
     request = request_of(Suite(**keys))
     assert request.n_gpu == n_gpu
-    assert [word for word in request.script(1).split() if word.startswith("--gpus")] == ([asks] if asks else [])
+    script = request.script(Engine(name="vllm", label="v", model="m", gpu_ids=tuple(range(n_gpu))))
+    assert [word for word in script.split() if word.startswith("--gpus")] == ([asks] if asks else [])
+
+
+def test_a_layout_asks_for_no_more_gpus_than_it_uses():
+    entries = [Entry(command="s {port}", label=f"of{n}", settings={"tensor_parallel": n}) for n in (1, 4, 12)]
+    plan = make_plan(Suite(on="slurm", engines=entries, n_gpu=8, nnodes=2), "", dry_run=True)
+    asked = re.findall(r"--nodes=(\d+)\n.*\n.*--gpus-per-node=(\d+)", plan.backend.preview(plan.jobs))
+    assert asked == [("1", "1"), ("1", "4"), ("2", "6")]
 
 
 @pytest.mark.parametrize(
