@@ -5,7 +5,7 @@
     python benchmarks/bottlenecks.py llmeng --gpu -- --model Qwen/Qwen3-8B
 
 Flags after `--` go to `harness run`. It prints the rows of the table in docs/bottlenecks.md, and exits with status 1 if
-a code is not the one that was caused, or a remedy did not improve its figure by a tenth.
+a code is not the one that was caused, or a remedy did not improve its figure by a tenth in every turn.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from harness.host.machine import host_memory
@@ -24,11 +25,17 @@ from reports.text.formatting import number
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_MODEL_BYTES, TOKEN_BYTES = 538_100_000, 46_080  # in float32
 BATCH = "--data in_out_16_32 --rate-type throughput --requests 8 --warmup 1"
+FIGURES = {"output_tokens_per_s": "Output tokens/s", "ttft_ms.p50": "Median TTFT, ms"}
 
 
 class Case(NamedTuple):
     flags: str
     figure: str = "output_tokens_per_s"
+
+
+class Turn(NamedTuple):
+    before: CellResult
+    after: CellResult
 
 
 def cpu_cases(engine: str) -> dict[str, Case]:
@@ -62,31 +69,54 @@ def measure(words: list[str], out: Path) -> CellResult:
     return cell
 
 
-def with_remedy(words: list[str], remedy: list[str]) -> list[str]:
+def with_remedy(words: list[str], remedy: str) -> list[str]:
     """A setting for one engine overrides that for all. Any other flag takes its namesake's place."""
-    replaced = set(remedy[::2]) - {"--set"}
+    flags = shlex.split(remedy)
+    replaced = set(flags[::2]) - {"--set"}
     kept = (pair for pair in zip(words[::2], words[1::2], strict=True) if pair[0] not in replaced)
-    return [*(word for pair in kept for word in pair), *remedy]
+    return [*(word for pair in kept for word in pair), *flags]
 
 
-def table_row(code: str, remedy: str, before: CellResult, after: CellResult) -> str:
-    paths = ("output_tokens_per_s", "ttft_ms.p50")
-    moves = (" to ".join(number(metric(cell.metrics, path)) for cell in (before, after)) for path in paths)
-    then = f"`{after.bottleneck.code}`" if after.bottleneck else "null"
-    return f"| `{code}` | {before.label} | {remedy} | {' | '.join(moves)} | {then} |"
+def table_row(code: str, remedy: str, figure: str, turns: list[Turn]) -> str:
+    before, after = ([turn[side] for turn in turns] for side in (0, 1))
+    medians = " to ".join(number(median(value_of(cell, figure) for cell in side)) for side in (before, after))
+    gains = ", ".join(f"{gain(turn, figure):.1f}x" for turn in turns)
+    then = ", ".join(dict.fromkeys(f"`{cell.bottleneck.code}`" if cell.bottleneck else "null" for cell in after))
+    return f"| `{code}` | {before[0].label} | {remedy} | {FIGURES[figure]} | {medians} | {gains} | {then} |"
 
 
-def prove(code: str, case: Case, common: list[str], out: Path) -> bool:
-    words = shlex.split(case.flags)
-    before = measure([*common, *words], out / "before")
-    found = before.bottleneck
-    if not (found and found.code == code and (remedy := re.search(r"`(--.*?)`", found.remedy))):
-        print(f"| `{code}` | {before.label} | NOT SHOWN: {found} |", flush=True)
-        return False
-    after = measure([*common, *with_remedy(words, shlex.split(remedy[1]))], out / "after")
-    old, new = (metric(cell.metrics, case.figure) or float("nan") for cell in (before, after))
-    print(table_row(code, remedy[0], before, after), flush=True)
-    return (new / old if case.figure in HIGHER_IS_BETTER else old / new) > 1.1
+def value_of(cell: CellResult, figure: str) -> float:
+    return metric(cell.metrics, figure) or float("nan")
+
+
+def gain(turn: Turn, figure: str) -> float:
+    ratio = value_of(turn.after, figure) / value_of(turn.before, figure)
+    return ratio if figure in HIGHER_IS_BETTER else 1 / ratio
+
+
+def remedy_for(code: str, cell: CellResult) -> str | None:
+    """The flags that the cell's bottleneck offers, if it is the one that was caused."""
+    found = cell.bottleneck
+    if found and found.code == code and (flags := re.search(r"`(--.*?)`", found.remedy)):
+        return flags[1]
+    print(f"| `{code}` | {cell.label} | NOT SHOWN: {found} |", flush=True)
+    return None
+
+
+def prove(code: str, case: Case, common: list[str], out: Path, count: int) -> bool:
+    """The two sides of a turn get the same requests, and swap places from turn to turn."""
+    words, remedy, turns = shlex.split(case.flags), "", []
+    for index in range(count):
+        same = [*common, "--seed", str(index + 1)]
+        after = measure([*same, *with_remedy(words, remedy)], out / "after") if index % 2 else None
+        before = measure([*same, *words], out / "before")
+        if not (offered := remedy_for(code, before)):
+            return False
+        remedy = remedy or offered
+        after = after or measure([*same, *with_remedy(words, remedy)], out / "after")
+        turns.append(Turn(before, after))
+    print(table_row(code, f"`{remedy}`", case.figure, turns), flush=True)
+    return all(gain(turn, case.figure) > 1.1 for turn in turns)
 
 
 def main() -> int:
@@ -94,6 +124,7 @@ def main() -> int:
     parser.add_argument("engine")
     parser.add_argument("--gpu", action="store_true", help="the cases that need a GPU, with dummy weights")
     parser.add_argument("--cases", help="codes, with commas between them")
+    parser.add_argument("--turns", type=int, default=1, help="how often each side is measured, on fresh servers")
     parser.add_argument("--out", type=Path, default=Path("results/bottlenecks"))
     own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     asked = parser.parse_args(own)
@@ -103,7 +134,7 @@ def main() -> int:
     codes = asked.cases.split(",") if asked.cases else list(cases)
     if unknown := set(codes) - set(cases):
         parser.error(f"no case {unknown.pop()}; there are {', '.join(cases)}")
-    proven = [prove(code, cases[code], common, asked.out / asked.engine / code) for code in codes]
+    proven = [prove(code, cases[code], common, asked.out / asked.engine / code, asked.turns) for code in codes]
     return 0 if all(proven) else 1
 
 
