@@ -37,6 +37,8 @@ def _growing_wait(trial: Trial, records: Records) -> str | None:
         loaded |= (records.sent >= trial.window[0]) & (records.event_count > 0)
     rows = np.flatnonzero(loaded & np.isfinite(records.sent) & (records.outcome != Outcome.FAILED))
     rows = rows[np.argsort(records.sent[rows], kind="stable")]
+    if not (formulas.in_flight(records, records.sent[rows[len(rows) // 2 :]]) > 1).any():
+        return None  # each of the later requests had the engine to itself, so it slowed for another reason
     waits = np.fmin(records.first_event, records.ended) - records.sent + np.nan_to_num(records.connect_s)
     chance_s = 0.0
     if trial.cell.rate_type == "poisson" and trial.cell.rate:

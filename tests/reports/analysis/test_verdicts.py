@@ -145,6 +145,11 @@ def test_a_queue_that_starts_late_is_saturation_and_one_hiccup_is_not(make):
     assert [make.codes(make.cell(rows, rate=2).warnings) for rows in (late, hiccup)] == [{"saturated"}, set()]
 
 
+def test_an_engine_that_slows_down_with_no_request_waiting_has_no_backlog(make):
+    rows = [make.row(2 * n, ttft=ttft) for n, ttft in enumerate([0.44, 0.44, 0.55, 0.6, 0.7, 1.0])]
+    assert "saturated" not in make.codes(make.cell(rows, rate=0.5).warnings)
+
+
 def test_first_tokens_that_all_come_after_the_window_are_saturation(make):
     rows = [make.row(-1, ttft=1.5, warmup=True), *(make.row(sent, ttft=30 - sent) for sent in range(8))]
     assert make.codes(make.cell(rows, rate=1, window=(0.0, 8.0)).warnings) == {"saturated"}
