@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from reports.grouping import group_by
+from reports.metrics.precision import quantization_settings
 from reports.store.records import Cell
-from reports.text.answer import engine_behind
+from reports.text.answer import engine_behind, split_label
 from reports.text.formatting import counted
 
 COLOURS = 12  # --c0 to --c11 in page.css
@@ -21,6 +22,8 @@ class Style(Struct, frozen=True):
     index: int
     label: str
     engine: str  # its name, where the label does not give it away
+    name: str  # the label without the run that a merge added
+    detail: str  # what tells it from its namesakes, in a chart
     colour: str  # a CSS variable's name
     shape: str  # both a CSS class and a plotly symbol
     dash: str
@@ -41,7 +44,10 @@ def assign(cells: Sequence[Cell]) -> Styles:
     uses: Counter[str] = Counter()
     for index, (name, (cell, *_)) in enumerate(by_name.items()):
         shape, dash = SHAPES[index % len(SHAPES)], DASHES[uses[cell.engine] % len(DASHES)]
-        named[name] = Style(index, name, engine_behind(cell.label, cell.engine), f"c{colours[name]}", shape, dash)
+        engine, (own, run) = engine_behind(cell.label, cell.engine), split_label(name)
+        precision = [setting for setting in quantization_settings(cell.settings) if run and setting not in own]
+        detail = " · ".join(filter(None, (engine, *precision, run)))
+        named[name] = Style(index, name, engine, own, detail, f"c{colours[name]}", shape, dash)
         uses[cell.engine] += 1
     return {entrant: named[name] for entrant, name in names.items()}
 

@@ -71,8 +71,8 @@ function swatch(className, colour) {
 }
 
 function engineName(index) {
-  const { label, engine, shape, colour } = data.styles[index];
-  return element("span", { className: "engine" }, swatch(`mark ${shape}`, colour), element("span", {}, label, ...(engine ? [" ", element("small", {}, engine)] : [])));
+  const { name, detail, shape, colour } = data.styles[index];
+  return element("span", { className: "engine" }, swatch(`mark ${shape}`, colour), element("span", {}, name, ...(detail ? [" ", element("small", {}, detail)] : [])));
 }
 
 const tagsOf = (cell) =>

@@ -365,6 +365,17 @@ def test_labels_of_one_engine_differ_in_colour(page):
     assert chart["vllm"]["color"] != chart["vllm-fp8"]["color"]
 
 
+def test_a_merges_legend_says_which_namesake_is_quantized(visit, results, find):
+    plain, quantized = find("vllm", 16), find("sglang", 16)
+    plain.label = "vllm (20260101-030000-aaaaaaa)"
+    quantized.label, quantized.engine = "vllm (20260102-030000-bbbbbbb)", "vllm"
+    quantized.settings = {"quantization": "fp8"}
+    results.cells = [plain, quantized]
+    with visit(render(results)) as page:
+        names = page.locator("#tradeoff-legend button").all_inner_texts()
+    assert names == ["vllm run aaaaaaa", "vllm quantization=fp8 · run bbbbbbb"]
+
+
 def test_a_phone_shows_every_verdict_and_no_header_covers_another(page):
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("() => document.documentElement.scrollWidth == 390")
