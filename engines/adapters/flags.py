@@ -108,6 +108,11 @@ def is_half_of_a_split(engine: Engine) -> bool:
     return engine.role in ("prefill", "decode")
 
 
+def outlasting_a_router(engine: Engine, variable: str) -> dict[str, str]:
+    """By default it closes a connection after 5 idle seconds, and loses a request that the router sends just then."""
+    return {} if engine.role == "server" else {variable: "3600"}
+
+
 def nixl_on_loopback(site: Site) -> dict[str, str]:
     """UCX, which carries NIXL's transfers, would listen on every interface. Between GPUs it still uses CUDA IPC."""
     return {"UCX_NET_DEVICES": "lo"} if site.host == "127.0.0.1" else {}

@@ -13,6 +13,7 @@ from engines.adapters.flags import (
     lacks_nixl,
     loopback_only,
     nixl_on_loopback,
+    outlasting_a_router,
     own_flags,
     refuse,
     served_name,
@@ -91,6 +92,7 @@ def launch(engine: Engine, site: Site) -> Launch:
 
     # By default its /health generates a token.
     env = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0", **loopback_only(site, "SGLANG_HOST_IP")}
+    env |= outlasting_a_router(engine, "SGLANG_TIMEOUT_KEEP_ALIVE")
     if values.get("tokenizer_worker_num", 1) > 1:
         # By default a worker that is still importing after 10 s is killed and started again, without end.
         env["SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT"] = "600"

@@ -14,6 +14,7 @@ from engines.adapters.flags import (
     lacks_nixl,
     loopback_only,
     nixl_on_loopback,
+    outlasting_a_router,
     own_flags,
     served_name,
     speculating,
@@ -70,6 +71,7 @@ def engine_options(engine: Engine, site: Site) -> Launch:
     """The flags of the engine proper, as one command without a program. vllm-threaded takes the same ones."""
     values = levelled(engine, own_batch_tokens=2048)  # on its smallest GPUs
     env = {"VLLM_NO_USAGE_STATS": "1", **loopback_only(site, "VLLM_HOST_IP")}
+    env |= outlasting_a_router(engine, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE")
     extra = ["--generation-config", "vllm"]  # or else the model's own sampling defaults apply
     caveat = None
     if engine.device == "cpu":

@@ -10,7 +10,7 @@ from engines.deployment.layout import Deployment, layout_of
 from engines.deployment.routers import ROUTERS, Router
 from engines.spec import Adapter, Engine, Refusal
 
-# vLLM's router passes a request on unread and unchanged if it does not know the path, and to a member this is /v1.
+# vLLM's router passes a body on unread, and without its headers, if it does not know the path. To a member this is /v1.
 UNREAD_BASE = "/%761"
 OWN_ROUTERS = {"vllm": "vllm-router", "sglang": "sglang-router", "xllm": "xllm-service"}
 # SGLang's router drops every field of a chat request that it does not know.
@@ -54,13 +54,20 @@ def objection(
     if router == "vllm-router":
         if _is_blind(engine, deployment, owner):
             return "matches prefixes only in token ids, unless its members are vLLM"
-        return _harm_in_reading(engine) if _must_read(deployment) else None
+        harm = _harm_in_reading(engine)
+        if harm and _must_read(deployment):
+            return harm
+        if _needs_headers(engine) and (harm or engine.api in ("responses", "messages")):
+            return "drops the key and every other header from such a request"
+        return None
     if router != "sglang-router":
         return None
     if engine.name == "transformers":
         return "adds fields that transformers rejects"
     if engine.api in ("responses", "messages", "rerank"):
         return f"does not pass the {engine.api} API on as it is"
+    if lost := sorted(name for name in engine.settings.get("headers", {}) if name.lower() != "authorization"):
+        return f"drops the header {', '.join(lost)}"
     if engine.prompt_form == "chat":
         if lost := sorted(key for key, value in body.items() if value is not None and key not in SGLANG_CHAT_FIELDS):
             return f"drops {', '.join(lost)} from a chat request"
@@ -71,7 +78,7 @@ def objection(
 
 def api_bases(router: str, engine: Engine, deployment: Deployment) -> tuple[str, ...]:
     """/v1, as in production, unless the router does harm there. A server of unknown make shows that to the probe."""
-    if router != "vllm-router" or _must_read(deployment):
+    if router != "vllm-router" or _must_read(deployment) or _needs_headers(engine):
         return ("/v1",)
     return (UNREAD_BASE,) if _harm_in_reading(engine) else ("/v1", UNREAD_BASE)
 
@@ -85,6 +92,10 @@ def _harm_in_reading(engine: Engine) -> str | None:
     if engine.has_strict_tools and engine.api in (None, "chat"):
         return "drops strict from tools, which frees the replies from their grammar"
     return None
+
+
+def _needs_headers(engine: Engine) -> bool:
+    return bool(engine.api_key_env or engine.settings.get("headers"))
 
 
 def _must_read(deployment: Deployment) -> bool:

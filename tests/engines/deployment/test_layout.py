@@ -54,6 +54,12 @@ def test_members_divide_what_they_share(launcher, monkeypatch):
     assert "--threads 2 " in lines(launcher("llamacpp", {"replicas": 3, "gguf": "org/m"}, gpus=0))[0]
 
 
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_a_member_keeps_the_routers_idle_connections(launcher, name):
+    alone, member = (launcher(name, {"replicas": count}).planned()[0].launch.env for count in (1, 2))
+    assert [value for key, value in member.items() if "KEEP_ALIVE" in key and key not in alone] == ["3600"]
+
+
 def test_each_replica_gets_a_container_and_the_router_none(launcher):
     preview = launcher("vllm", {"replicas": 2}, gpus=2, on="docker").preview(installed=False)
     first, second, router = preview.split(" &\n  ")
@@ -71,6 +77,9 @@ def test_each_replica_gets_a_container_and_the_router_none(launcher):
         ("sglang", {"body": {"priority": 1}}, {"prompt_form": "text"}, "sglang_router"),
         ("sglang", {"body": {"priority": 1}}, {"prompt_form": "chat"}, "vllm_router"),
         ("sglang", {}, {"api": "responses"}, "vllm_router"),
+        ("sglang", {"headers": {"X-Priority": "1"}}, {}, "vllm_router"),
+        ("sglang", {}, {"api_key_env": "KEY"}, "sglang_router"),
+        ("vllm", {}, {"api_key_env": "KEY", "prompt_form": "chat", "has_strict_tools": True}, "sglang_router"),
         ("vllm", {"router": "cache_aware"}, {"prompt_form": "chat", "has_strict_tools": True}, "sglang_router"),
     ],
 )
@@ -94,6 +103,8 @@ def test_the_router_is_the_engines_own_unless_that_would_change_the_work(launche
         ("minisgl", {"replicas": 2}, {}, "no route /health"),
         ("transformers", {"replicas": 2, "router": "cache_aware"}, {}, "fields that transformers rejects"),
         ("vllm", {"prefill": 1}, {"has_strict_tools": True}, "drops strict"),
+        ("vllm", {"replicas": 2}, {"api": "messages", "api_key_env": "KEY"}, "drops the key"),
+        ("sglang", {"prefill": 1, "headers": {"X-Priority": "1"}}, {}, "drops the header X-Priority"),
         ("sglang", {"prefill": 1, "body": {"priority": 1}}, {"prompt_form": "chat"}, "drops priority"),
         ("llamacpp", {"router": "cache_aware", "gguf": "org/m"}, {"prompt_form": "chat"}, "rejects top_k=0"),
         ("vllm", {"expert_parallel": 2, "tensor_parallel": 4}, {}, "must equal"),

@@ -62,6 +62,11 @@ def test_a_strict_tool_and_the_users_own_field_reach_the_members(harness):
     refusal = " ".join(harness.run(f"{load} --set router=cache_aware", *command, status=2).split())
     assert "sglang-router drops priority" in refusal and "vllm-router drops strict" in refusal
 
+    keyed = load.replace("--set body=priority=1", "--api-key-env KEY")  # unread, it would arrive without its key
+    command = ("--command", harness.sim_command("--ttft-ms 1 --itl-ms 1 --api-key-env KEY --log keyed.jsonl"))
+    harness.run(keyed, *command, env={"KEY": "k3y-of-the-test"})
+    assert harness.bodies("keyed.jsonl")[-1]["tools"] == [tool]
+
 
 def test_sglangs_router_passes_on_the_chat_fields_that_are_listed_for_it(harness):
     numbers = "temperature top_p top_k min_p seed frequency_penalty presence_penalty repetition_penalty n top_logprobs"
