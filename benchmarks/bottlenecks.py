@@ -24,7 +24,7 @@ from reports.text.formatting import number
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_MODEL_BYTES, TOKEN_BYTES = 538_100_000, 46_080  # in float32
-BATCH = "--data in_out_16_32 --rate-type throughput --requests 8 --warmup 1"
+BATCH = "--rate-type throughput --requests 8 --warmup 1"
 FIGURES = {"output_tokens_per_s": "Output tokens/s", "ttft_ms.p50": "Median TTFT, ms"}
 
 
@@ -39,19 +39,21 @@ class Turn(NamedTuple):
 
 
 def cpu_cases(engine: str) -> dict[str, Case]:
-    small_cache = f"memory_fraction={(CPU_MODEL_BYTES + 200 * TOKEN_BYTES) / host_memory():.6f}"
-    if engine == "vllm":
-        small_cache = "'args=--num-gpu-blocks-override 4'"
-    shared = "--data in_out_400_4:prefix=384 --rate-type synchronous --requests 4"
+    fraction = (CPU_MODEL_BYTES + 200 * TOKEN_BYTES) / host_memory()
+    small_cache = Case(f"--data in_out_16_32 {BATCH} --set max_context=128 --set memory_fraction={fraction:.6f}")
+    if engine == "vllm":  # a block holds a whole request, so they wait for their first token and are not preempted
+        blocks = "--set max_context=128 --set 'args=--num-gpu-blocks-override 3'"
+        small_cache = Case(f"--data in_out_8_16 {BATCH} {blocks}", "ttft_ms.p50")
+    shared = "--data in_out_208_4:prefix=192 --rate-type synchronous --requests 4 --warmup 1"
     one_prefix = "--data in_out_48_24:prefix=32 --rate-type concurrency --concurrency 8 --requests 24 --warmup 1"
     return {
         "uneven_replicas": Case(
             f"{one_prefix} --set replicas=2 --set router=cache_aware --set max_running=4", "ttft_ms.p50"
         ),
-        "kv_cache_full": Case(f"{BATCH} --set max_context=128 --set {small_cache}"),
-        "batch_cap": Case(f"{BATCH} --set max_running=2", "ttft_ms.p50"),
+        "kv_cache_full": small_cache,
+        "batch_cap": Case(f"--data in_out_8_16 {BATCH} --set max_running=2", "ttft_ms.p50"),
         "prefill": Case(f"{shared} --set prefix_cache=false", "ttft_ms.p50"),
-        "underloaded": Case("--data in_out_16_4 --rate-type constant --rate 0.5 --requests 6 --warmup 1"),
+        "underloaded": Case("--data in_out_8_2 --rate-type constant --rate 0.4 --requests 6 --warmup 1"),
     }
 
 
