@@ -12,12 +12,14 @@ from reports.grouping import group_by
 from reports.results import CellResult, Results
 from reports.store.cell_names import describe_load
 from reports.text.formatting import counted, number
+from reports.text.why import pieces
 
 _LOAD_FLAGS = ("--rate-type", "--rate", "--concurrency", "--burstiness", "--replay-speed")
 _SIZE_FLAGS = ("--requests", "--duration", "--warmup", "--repeats")
 SLO_HEADROOM = 3  # the suggested SLO, in multiples of the median at the lightest load
 LEAST_GROWTH = 1.15  # of the throughput when the users double, in an engine that has room for more
-_FULL = ("kv_cache_full", "batch_cap", "compute")
+_ROOM = {"kv_cache_full": "room in the KV cache", "batch_cap": "a place in the batch"}
+_FULL = (*_ROOM, "compute")
 
 
 class Step(NamedTuple):
@@ -41,6 +43,8 @@ def meaning(cells: Sequence[CellResult]) -> list[str]:
     sentences += filter(None, [_experience(light), _experience(busy) if busy is not light else ""])
     if peaked or loaded:
         sentences += [f"Throughput counts all users together: {rate}, or {number(60 * _rate(busy))} requests a minute."]
+    if peaked and busy.bottleneck and (limit := _ROOM.get(busy.bottleneck.code)):
+        sentences.append(f"Requests waited for {limit}, so it may serve more with other settings.")
     if not peaked:
         sentences.append("No load is known to have filled the engine, so it may be able to serve more.")
     if others := len({cell.data for cell in cells}) - 1:
@@ -59,7 +63,7 @@ def next_steps(cells: Sequence[CellResult], results: Results) -> list[Step]:
             return Step(f"{purpose}: harness {command} with your suite, and {shlex.join(more)}", "")
         return Step(purpose, shlex.join(["harness", command, *flags, *more]))
 
-    steps = []
+    steps = _remedy(max(own, key=_rate))
     if not _peaked(own):
         heavier = ("concurrency", "--concurrency", f"{2 * most},{8 * most}") if most else ("throughput",)
         steps.append(step("Find the most that it can serve", "run", "--rate-type", *heavier))
@@ -69,6 +73,14 @@ def next_steps(cells: Sequence[CellResult], results: Results) -> list[Step]:
     if cell.engine not in ("url", "command") and not results.tuning:
         steps.append(step("Search for better settings", "tune", "--rate-type", "throughput"))
     return [*steps, Step("To rank it against a rival, add another --engine or --url to the same command", "")]
+
+
+def _remedy(cell: CellResult) -> list[Step]:
+    """The cell again, with the settings that its bottleneck suggests."""
+    if not (cell.bottleneck and cell.reproduce):
+        return []
+    settings = (text for text, typed in pieces(cell.bottleneck.remedy) if typed and text.startswith("--set "))
+    return [Step(f"Try the remedy for {cell.bottleneck.code}", f"{cell.reproduce} {flags}") for flags in settings]
 
 
 def _main_workload(cells: Sequence[CellResult]) -> list[CellResult]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from reports.analysis.comparability import comparison_groups, split_by_work, substitutes, workload_key
+from reports.analysis.comparability import comparison_groups, is_rankable, split_by_work, substitutes, workload_key
 from reports.analysis.ranking.caveats import finding_notes, precision_notes, unequal_precisions
 from reports.analysis.ranking.confounders import doubt
 from reports.analysis.ranking.leads import LATENCY, THROUGHPUTS, Lead, certainty, contests, deciding_lead
@@ -43,6 +43,7 @@ def standings(results: Results) -> list[Standing]:
     runs, chosen = (results.run, *results.merged_runs), results.run.baseline
     given = dict.fromkeys((run.id, engine.label) for run in runs for engine in run.suite.engines)
     places = {each: place for place, each in enumerate(given)}
+    unranked = [cell for cell in results.cells if not is_rankable(cell)]
     found = []
     for groups in fields.values():
         cells = [cell for group in groups for cell in group]
@@ -50,7 +51,7 @@ def standings(results: Results) -> list[Standing]:
         wanted = next(iter(order)) if any(_is_named(chosen, cell) for cell in cells) else None
         for path in (*THROUGHPUTS, LATENCY):
             shared = _shared_workloads(contests(groups, path), path, order, wanted)
-            found += [_standing(leads, order, chosen) for leads in shared]
+            found += [_standing(_without_stand_ins(leads, unranked), order, chosen) for leads in shared]
     return found
 
 
@@ -108,6 +109,23 @@ def _shared_workloads(
         by_workload = group_by(shared, lambda group: workload_key(group[0])).values()
         if leads := [lead for loads in by_workload if (lead := deciding_lead(loads, path))]:
             yield leads
+
+
+def _without_stand_ins(leads: list[Lead], unranked: Sequence[CellResult]) -> list[Lead]:
+    """Less those that fell to another load because a row's cell at the deciding one is not ranked, if any remain.
+
+    A latency under a full load can be many times that of one request, so one such workload could turn the mean.
+    """
+
+    def decides(cell: CellResult) -> bool:
+        return cell.concurrency == 1 if leads[0].path == LATENCY else cell.rate_type == "throughput"
+
+    lost = {(entrant(cell), workload_key(cell)) for cell in unranked if decides(cell)}
+    return [
+        lead
+        for lead in leads
+        if decides(lead.ranked[0]) or lost.isdisjoint((entrant(cell), workload_key(cell)) for cell in lead.ranked)
+    ] or leads
 
 
 def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | None) -> Standing:

@@ -15,7 +15,7 @@ from reports.errors import ReportError
 from reports.export.markdown import markdown_files
 from reports.page import render
 from reports.publish import report
-from reports.results import Metrics
+from reports.results import Bottleneck, Metrics
 from reports.store.records import Finding
 from reports.text.terminal import print_results
 
@@ -64,6 +64,16 @@ def test_a_workload_counts_only_if_every_row_is_ranked_on_it(make, engine):
     results = make.results(engine("a", 1, 1) + engine("b", 2, 8) + engine("c", 1) + broken, **in_order(*"abc"))
     assert (results.standings[0].data, rows(results.standings[0])["b"].ratio) == (["w0"], approx(2))
     assert terminal(results).count("not every engine is ranked. [w1]") == 1
+
+
+def test_a_heavy_load_does_not_stand_in_for_one_invalid_synchronous_cell(make, engine):
+    alone = {"rate_type": "synchronous", "concurrency": 1}
+    broken = make.paced("a", [1, 1], data="w1", problems=[Finding("client_bound", "Late.")], **alone)
+    trials = engine("a", 1, **alone) + broken + engine("b", 1.2, 1.2, **alone) + engine("a", 1, 1)
+    results = make.results(trials + engine("b", 0.2, 0.2), **in_order(*"ab"))
+    throughput, latency = results.standings
+    assert (throughput.workloads, latency.data, rows(latency)["b"].ratio) == (2, ["w0"], approx(1.2))
+    assert "not every engine is ranked. [w1 in latency]" in terminal(results)
 
 
 @pytest.mark.parametrize(
@@ -212,6 +222,17 @@ def test_a_lone_engine_has_a_peak_only_if_a_load_filled_it(make, rates, claim, h
     assert claim in text
     assert ("may be able to serve more" in text) == ("Find the most" in text) == bool(heavier)
     assert (heavier or "") in text
+
+
+def test_a_lone_engine_that_a_setting_held_back_is_told_so_with_the_command_to_try(make):
+    results = make.results([(make.trial(rate_type="throughput"), make.steady(8, 0.01))])
+    [cell] = results.cells
+    cell.bottleneck = Bottleneck(code="batch_cap", evidence="", remedy="Raise it: `--set vllm.max_running=8`.")
+    cell.reproduce = "harness run --engine vllm --set max_running=2"
+    text = terminal(results)
+    assert "Requests waited for a place in the batch" in text
+    assert "  harness run --engine vllm --set max_running=2 --set vllm.max_running=8\n" in text
+    assert '<code class="flags">--set vllm.max_running=8</code>' in render(results)
 
 
 def test_the_worst_and_the_best_name_their_workloads(make, engine):
