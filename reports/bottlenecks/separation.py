@@ -11,6 +11,8 @@ LEAST_GAP = 0.03  # of the slower one's mean request
 MOST_OF_GAP = 0.6
 LEAST_HITS_GAP = 0.2  # of the prompt tokens
 LEAST_ROOM_RATIO = 1.15
+NO_QUEUE = 0.05  # of the time for which requests were open
+MOST_QUEUE_GAP = 0.1  # of the wait for a first token
 
 Cause = Literal["capacity", "cache hits", "queueing", "prefill", "decode"]
 
@@ -35,9 +37,8 @@ def separation(leader: CellResult, other: CellResult) -> Separation | None:
                 "capacity", f"Requests waited for {other.label}'s {fewer:,} {what}, and {leader.label} had {more:,}."
             )
         if not (more and fewer):
-            escaped = leader.bottleneck and leader.bottleneck.code not in _ROOM
             evidence = f"{other.label} ran out of {what}, and {leader.label} did not."
-            return Separation("capacity", evidence) if escaped else None
+            return Separation("capacity", evidence) if _had_room(leader) else None
     gap = sum(behind.values()) - sum(ahead.values())
     losses = {cause: max(behind[cause] - ahead[cause], 0) for cause in behind}
     if gap < LEAST_GAP * sum(behind.values()):
@@ -51,8 +52,21 @@ def separation(leader: CellResult, other: CellResult) -> Separation | None:
     cause = max(losses, key=losses.__getitem__)
     if losses[cause] <= MOST_OF_GAP * sum(losses.values()):
         return None
+    # A request that is held back also sits through others' prompts, which then look slow.
+    if cause == "prefill" and _queued_share(behind) - _queued_share(ahead) > MOST_QUEUE_GAP:
+        return None
     compared = (f"{each} {_ms(ahead[each])} against {_ms(behind[each])}" for each in _PHASES)
     return Separation(cause, f"A mean request's time in {leader.label} and {other.label}: {', '.join(compared)}.")
+
+
+def _had_room(cell: CellResult) -> bool:
+    if cell.bottleneck:
+        return cell.bottleneck.code not in _ROOM
+    return bool(cell.time_split and cell.time_split.queueing < NO_QUEUE and not cell.metrics.preemptions)
+
+
+def _queued_share(spent: dict[Cause, float]) -> float:
+    return spent["queueing"] / (spent["queueing"] + spent["prefill"] or 1)
 
 
 def _ms(value: float) -> str:

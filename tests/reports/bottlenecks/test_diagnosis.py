@@ -234,6 +234,14 @@ def test_what_separates_two_engines(make):
     assert separation(roomy, full) == ("capacity", "Requests waited for b's 1,200 tokens of KV cache, and a had 2,400.")
     roomy.repeats[0].server = structs.replace(roomy.repeats[0].server, kv_cache_tokens=None)
     assert cause(roomy, full) is None
+    assert cause(cell("a", in_rounds(make, 32, 1)), full) == "capacity"
+
+
+def test_waiting_for_a_place_is_not_taken_for_slow_prefill(make):
+    """Both take 20 ms for a prompt and 4 ms for a token. One serves two requests at a time."""
+    at_once = make.cell([make.row(0, ttft=0.02, gap=0.004, tokens=4)] * 12, label="a")
+    in_pairs = make.cell([make.row(0, ttft=0.02 + 0.032 * (n // 2), gap=0.004, tokens=4) for n in range(12)], label="b")
+    assert separation(at_once, in_pairs) is None
 
 
 VALUES = {"kv_cache": "fp8", "quantization": "fp8", "memory_fraction": 0.95, "tensor_parallel": 2, "eager": False}
