@@ -313,7 +313,7 @@ GPU_SHARED = Kind(
     "warning",
     "Other processes used the engine's GPU",
     "Stop them, or use --gpus.",
-    lead_note="Shared GPU",
+    lead_note="Perhaps slowed by other processes on the GPU",
     tag="shared GPU",
 )
 CPU_SHARED = Kind(
@@ -321,7 +321,7 @@ CPU_SHARED = Kind(
     "warning",
     "The engine ran on this machine's CPU, and other processes took a noticeable share of it",
     "Stop them, and measure again.",
-    lead_note="Shared CPU",
+    lead_note="Perhaps slowed by other processes on the CPU",
     tag="shared CPU",
 )
 SIMULATED = Kind(

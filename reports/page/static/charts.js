@@ -29,7 +29,9 @@ function axis(title, more = {}) {
 // Logarithmic where a linear axis would flatten all but the highest values.
 function latencyAxis(name, values, more = {}) {
   const log = Math.min(...values) > 0 && Math.max(...values) > 30 * Math.min(...values);
-  return axis(`${name} (ms${log ? ", log scale" : ""})`, { ...more, ...(log && { type: "log" }) });
+  // Where there is room for only a few ticks, those at 2 and 5 would run into each other.
+  const decades = more.nticks && { dtick: Math.ceil(Math.log10(Math.max(...values) / Math.min(...values)) / more.nticks) };
+  return axis(`${name} (ms${log ? ", log scale" : ""})`, { ...more, ...(log && { type: "log", ...decades }) });
 }
 
 function engineTrace(index, more) {

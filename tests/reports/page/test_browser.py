@@ -1,6 +1,7 @@
 """The page in real Chromium. Loading plotly is slow, so a test does several things in its page, or shares one."""
 
 import copy
+import dataclasses
 from itertools import combinations
 
 import pytest
@@ -196,6 +197,8 @@ def awkward(stored, tmp_path_factory):
 
     trial, raw = read_trial(records[cells["vllm", 1, SHORT].id])
     end = raw.ended.max()
+    raw = dataclasses.replace(raw, events=raw.events.copy())
+    raw.events[-2] = raw.events[-1] - 0.00005  # so that the gaps span two decades
     trial.series = {
         "waiting": Series([-0.1, end + 0.1], [0, 0]),
         "kv_usage": Series([-0.1, 1, 2, end - 1], [0, 1, 1, 1]),
@@ -352,6 +355,11 @@ def test_no_line_is_drawn_where_no_sample_was_taken(page, awkward):
     choose(page, "cell", awkward[0]["vllm", 1, SHORT].id)
     assert traces(page, "cell-queue")["waiting"]["y"] == [] and "No sample" in page.text_content("#cell-queue")
     assert traces(page, "cell-kv")["kv_usage"]["y"] == [100, 100, None, 100]
+
+
+def test_a_small_logarithmic_axis_keeps_its_ticks_apart(page, awkward):
+    choose(page, "cell", awkward[0]["vllm", 1, SHORT].id)
+    assert page.locator("#cell-itl_ms .xtick").all_text_contents() == ["0.1", "1", "10"]
 
 
 def test_labels_of_one_engine_differ_in_colour(page):
