@@ -11,7 +11,7 @@ from engines.llmeng.api.calls import BareCalls, TaggedCalls, reader_for
 from engines.llmeng.api.chat import Message, load_chat_template
 from engines.llmeng.api.grammar import TAGS, reply_grammar
 from engines.llmeng.api.reasoning import ReasoningReader, stage_after
-from engines.llmeng.api.tools import Function
+from engines.llmeng.api.tools import Function, calls_schema
 from engines.llmeng.scheduling.grammars import Grammars
 from workloads.tokenizer.template import chat_template
 
@@ -61,6 +61,29 @@ def test_a_conversation_with_tool_calls_is_rendered_as_by_transformers(folder):
     messages = [each.for_template() for each in sent]
     assert load_chat_template(folder).render(messages=messages, add_generation_prompt=True) == expected
     assert chat_template(str(folder / "tokenizer.json"))(conversation(arguments)) == expected
+
+
+def test_a_developers_message_reaches_the_template_as_the_systems():
+    assert Message("developer", "Be brief.").for_template() == {"role": "system", "content": "Be brief."}
+
+
+def test_each_tool_keeps_its_own_definitions(byte_tokenizer, make_config, tmp_path):
+    def holding(value, **named):
+        return {**named, "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": {"const": value}}}
+
+    nested = {"properties": {"y": holding(3, **{"$id": "urn:tool:part"})}}
+    schemas = {"a": holding(1, **{"$id": "urn:tool:all"}), "b": holding(2, **{"$id": "urn:tool:all"}), "c": nested}
+    grammar = reply_grammar(calls_schema([Function(*each) for each in schemas.items()], "required", parallel=True))
+    byte_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    matcher = Grammars(tmp_path, msgspec.structs.replace(make_config(), eos_ids=(256,))).compile(grammar).result()
+
+    def fits(name, arguments):
+        text = json.dumps([{"name": name, "arguments": arguments}])
+        return matcher.deep_copy().consume_tokens(byte_tokenizer.encode(text).ids)
+
+    for value in (1, 2, 3):
+        found = [fits("a", {"x": value}), fits("b", {"x": value}), fits("c", {"y": {"x": value}})]
+        assert found == [value == 1, value == 2, value == 3]
 
 
 def test_arguments_that_are_not_json_reach_the_template_as_text():

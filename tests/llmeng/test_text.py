@@ -3,7 +3,7 @@ from unittest.mock import Mock
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from engines.llmeng.api.text import Detokenizer, StopStrings, encode_within
+from engines.llmeng.api.text import Detokenizer, StopStrings, bytes_of, encode_within
 
 
 def pieces(tokenizer, prompt, tokens, skip_special=True):
@@ -28,6 +28,18 @@ def test_a_character_comes_with_its_last_byte(byte_tokenizer):
     assert pieces(byte_tokenizer, tokens[:3], tokens) == ["a", "", "", "", "😀", "", "", "é"]
     assert "".join(pieces(byte_tokenizer, [], tokens, skip_special=False)) == "a😀<end>é"
     assert pieces(byte_tokenizer, [], tokens[:3]) == ["a", "", "\N{REPLACEMENT CHARACTER}"]
+
+
+def test_the_bytes_of_its_tokens_make_up_a_text(byte_tokenizer):
+    pieces = {"▁a": 0, "▁": 1, "a": 2, "\N{REPLACEMENT CHARACTER}": 3} | {f"<0x{n:02X}>": 4 + n for n in range(256)}
+    with_fallback = Tokenizer(models.BPE(pieces, [("▁", "a")], byte_fallback=True))
+    with_fallback.pre_tokenizer = pre_tokenizers.Metaspace()
+    with_fallback.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    text = " a 😀\N{REPLACEMENT CHARACTER}" + "".join(map(chr, range(256)))
+    for tokenizer in (byte_tokenizer, with_fallback):
+        assert b"".join(bytes_of(tokenizer, token) for token in tokenizer.encode(text).ids) == text.encode()
 
 
 def test_a_leading_space_survives_the_prompt_and_a_special_token():

@@ -60,7 +60,8 @@ class Message(msgspec.Struct):
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning_content or self.reasoning,
         }
-        return {"role": self.role, "content": text or ""} | {key: value for key, value in optional.items() if value}
+        role = "system" if self.role == "developer" else self.role  # Templates skip a role that they do not know.
+        return {"role": role, "content": text or ""} | {key: value for key, value in optional.items() if value}
 
 
 class _Generation(Extension):

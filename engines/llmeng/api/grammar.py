@@ -1,6 +1,7 @@
 """What a whole reply must fit, in llguidance's Lark syntax: reasoning perhaps, then JSON, or calls in its place."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,14 @@ from engines.llmeng.api.limits import MAX_SCHEMA_CHARACTERS
 TAGS = (reasoning.OPEN, reasoning.CLOSE, calls.OPEN, calls.CLOSE)
 # With free white space, a weak model can write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def cause_of(error: str) -> str:
+    """From llguidance's message, without its excerpt of a grammar that the user has never seen."""
+    if error.startswith("NoExtensionBias"):
+        return "no JSON fits it"
+    cause = re.split(r"\n +\d+ \| |\n<state>", error, maxsplit=1)[0]
+    return re.sub(r"\Aat \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
 
 
 def reply_grammar(

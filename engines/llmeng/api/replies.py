@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from engines.llmeng.api.bodies import Body
 from engines.llmeng.api.calls import CallReader, Part
 from engines.llmeng.api.reasoning import ReasoningReader, Stage
-from engines.llmeng.api.text import Detokenizer, StopStrings, pieces_of
+from engines.llmeng.api.text import Detokenizer, StopStrings, bytes_of, pieces_of
 from engines.llmeng.messages import Generate, Logprobs, Token
 
 Json = dict[str, Any]
@@ -173,8 +173,7 @@ class Reply:
         }
 
     def _spell(self, token: int) -> str:
-        text: str = self._tokenizer.decode([token], skip_special_tokens=False)
-        return text
+        return bytes_of(self._tokenizer, token).decode(errors="replace")
 
     def _message(self, choice: Choice) -> Json:
         return {"text": "".join(choice.pieces)}
@@ -230,5 +229,4 @@ class ChatReply(Reply):
         }
 
     def _entry(self, token: int, logprob: float) -> Json:
-        text = self._spell(token)
-        return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+        return {"token": self._spell(token), "logprob": logprob, "bytes": list(bytes_of(self._tokenizer, token))}

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from engines import PROJECT_VERSION
 from engines.llmeng.api.bodies import ApiError, Body, ChatBody, CompletionBody, parse_body, plan
 from engines.llmeng.api.calls import BareCalls, TaggedCalls, reader_for
-from engines.llmeng.api.grammar import TAGS, reply_grammar
+from engines.llmeng.api.grammar import TAGS, cause_of, reply_grammar
 from engines.llmeng.api.limits import MAX_BODY_BYTES, MAX_CHOICES, MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_TOKENS
 from engines.llmeng.api.link import Link
 from engines.llmeng.api.reasoning import stage_after
@@ -202,7 +202,7 @@ class Api(Collector):
             # Others may be waiting for the same one, so a client that leaves must not cancel it.
             matcher = await asyncio.shield(asyncio.wrap_future(self._grammars.compile(grammar)))
             if matcher.is_error():
-                raise ValueError(matcher.get_error().partition("\n")[0])
+                raise ValueError(cause_of(matcher.get_error()))
         except ImportError as error:
             raise ApiError("schemas need llguidance; in the checkout, run: pip install '.[llmeng]'") from error
         except (ValueError, RecursionError) as error:

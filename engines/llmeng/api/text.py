@@ -1,5 +1,7 @@
 """Between text and token ids."""
 
+import re
+from functools import cache
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -10,6 +12,10 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 USUAL_TOKEN = 6  # characters; most text has fewer
 CUT_SLACK = 256  # tokens that cutting a text short may add to its start
+
+# A byte-level vocabulary writes a visible byte as itself, and the others, in order, as the characters from 256 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256)) | {byte: byte for byte in _VISIBLE}
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -33,6 +39,19 @@ def encode_within(tokenizer: Tokenizer, text: str, most: int, *, add_special: bo
         if len(encoded) > most + CUT_SLACK:
             return None
         size *= 2
+
+
+@cache
+def bytes_of(tokenizer: Tokenizer, token: int) -> bytes:
+    """What a token adds in the middle of a text, which may be a part of a character."""
+    alone: str = tokenizer.decode([token], skip_special_tokens=False)
+    if INCOMPLETE not in alone:  # Some decoders drop the first token's leading space.
+        twice: str = tokenizer.decode([token, token], skip_special_tokens=False)
+        return twice[len(alone) :].encode()
+    if INCOMPLETE in (name := str(tokenizer.id_to_token(token))):
+        return alone.encode()
+    fallback = re.fullmatch("<0x(..)>", name)
+    return bytes.fromhex(fallback[1]) if fallback else bytes(_BYTES[ord(each)] for each in name)
 
 
 class Detokenizer:

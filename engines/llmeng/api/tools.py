@@ -64,16 +64,18 @@ def calls_schema(functions: list[Function], choice: ToolChoice, parallel: bool) 
         }
         for key, each in zip(parameters, functions, strict=True)
     ]
+    for schema in parameters.values():
+        schema.pop("$id", None)  # Two tools may have the same.
     definitions = {key: _moved(schema, f"#/$defs/{key}") for key, schema in parameters.items()}
     most = {} if parallel else {"maxItems": 1}
     return {"type": "array", "items": {"anyOf": calls}, "minItems": 1, **most, "$defs": definitions}
 
 
 def _moved(schema: Any, root: str) -> Any:
-    """With its references to itself pointing beneath `root`."""
+    """With its references to itself pointing beneath `root`. Those of a part with an `$id` refer to that part."""
     if isinstance(schema, list):
         return [_moved(each, root) for each in schema]
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) or isinstance(schema.get("$id"), str):
         return schema
     moved = {key: _moved(value, root) for key, value in schema.items()}
     if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
