@@ -4,7 +4,8 @@
 
 A case is KIND:STREAMS, such as plain:64 schema:64 guess:1. Each stream is a chat request, answered at --temperature.
 Only steps in which all streams decode are timed, and the cases take turns. `guess` needs --speculative and always
-guesses; `auto` stops where it is a loss, as the server does.
+guesses; `auto` stops where it is a loss, as the server does. `ssd` is `guess` with the draft in a process of its own,
+so that one run can compare both kinds; the model keeps all its threads, so on a CPU set OMP_NUM_THREADS.
 """
 
 import argparse
@@ -69,12 +70,17 @@ def decode(engine: Engine, requests: list[Generate]) -> Counter[str]:
     return Counter({"microseconds": round(1e6 * (ended - began)), "steps": steps, "tokens": tokens, **counters})
 
 
-def summary(turns: list[Counter[str]]) -> str:
+def summary(turns: list[Counter[str]], first_case: list[Counter[str]]) -> str:
     total = sum(turns, Counter[str]())
     step = statistics.median(turn["microseconds"] / turn["steps"] for turn in turns)
     text = (
         f"{1e6 * total['tokens'] / total['microseconds']:.1f} tokens/s, {step:.0f} us a step, {total['tokens']} tokens"
     )
+    if turns is not first_case:
+        pairs = zip(turns, first_case, strict=True)
+        ratios = [a["tokens"] / a["microseconds"] * b["microseconds"] / b["tokens"] for a, b in pairs]
+        text += f", {statistics.geometric_mean(ratios):.2f} of the first case's speed"
+        text += f" ({min(ratios):.2f} to {max(ratios):.2f})"
     if total["draft_tokens"]:
         text += f", {total['accepted_tokens'] / total['draft_tokens']:.0%} of {total['draft_tokens']} guesses accepted"
     if total["prepared_rounds"]:
@@ -93,18 +99,19 @@ def main(arguments: list[str]) -> None:
     folder = find_model(asked.model, with_weights=not asked.dummy_weights)
     config = read_config(folder)
     with ExitStack() as stack:
-        process = stack.enter_context(closing(DraftProcess())) if asked.draft_is_separate else None
+        separate = asked.draft_is_separate or any(case.startswith("ssd") for case in own.cases)
+        process = stack.enter_context(closing(DraftProcess())) if separate else None
         settings, (runner, *drafts) = load_runners(asked, config, folder)
         blocks = process.load(settings, config, runner.cache.blocks) if process else runner.cache.blocks
         grammars, texts, ids = Grammars(folder, config), prompts(folder), itertools.count()
         engines = {
             case: make_engine(
-                settings if case.startswith(("guess", "auto")) else replace(settings, speculative="none"),
+                settings if case.startswith(("guess", "auto", "ssd")) else replace(settings, speculative="none"),
                 BlockPool(blocks, runner.cache.block_size),
                 runner,
-                process.ask if process else next(iter(drafts), None),
+                process.ask if process and (case.startswith("ssd") or not drafts) else next(iter(drafts), None),
                 grammars=grammars,
-                always_guess=case.startswith("guess"),
+                always_guess=not case.startswith("auto"),
             )
             for case in own.cases
         }
@@ -118,8 +125,11 @@ def main(arguments: list[str]) -> None:
             ]
             engines[case].scheduler.reset_prefix_cache()  # The cases share the cache.
             results[case].append(decode(engines[case], requests))
+            print(
+                f"turn {turn + 1} of {own.turns}, {case}: {summary(last := results[case][-1:], last)}", file=sys.stderr
+            )
     for case, turns in results.items():
-        print(f"{case}: {summary(turns)}")
+        print(f"{case}: {summary(turns, results[own.cases[0]])}")
 
 
 if __name__ == "__main__":
