@@ -159,7 +159,7 @@ def server_facts(running: Running) -> ServerFacts:
         listed=listed,
         bases=_bases(cards),
         root=root if isinstance(root := card.get("root"), str) else None,
-        version=None if version is None else str(version),
+        version=None if version is None else redact(str(version)),
         context=_count(context - dialect.reserved_tokens) if isinstance(context, int) else None,
         kv_cache_tokens=_kv_cache_tokens(running, info, card),
         settings=redact_reported(_mapping(info.get("settings")) or own),

@@ -49,6 +49,6 @@ ADAPTER = Adapter(
     takes_images=True,
     program="transformers",
     packages=("transformers", "torch", "accelerate", "fastapi", "uvicorn", "openai"),
-    requirements=(f"transformers[serving]=={VERSION}",),
+    requirements=(f"transformers[serving,vision]=={VERSION}",),
     size_gb=6,
 )

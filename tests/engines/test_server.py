@@ -161,6 +161,13 @@ def test_the_key_is_sent_and_no_proxy_is_used(remote, monkeypatch):
     assert (seen, through_proxy) == ([("GET", "/v1/models", "Bearer open-sesame")], [])
 
 
+def test_a_key_that_the_server_repeats_is_no_fact(remote, monkeypatch):
+    monkeypatch.setenv("THE_KEY", "open-sesame-1234")
+    target, _ = remote({"/version": '{"version": "1 open-sesame-1234", "note": "open-sesame-1234"}'})
+    facts = server.server_facts(target)
+    assert facts.version.startswith("1 ") and "sesame" not in repr(facts)
+
+
 def test_certificates_are_verified(remote, tmp_path, monkeypatch):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
