@@ -72,6 +72,8 @@ class Dialect:
     greedy: Mapping[str, Any] = field(default_factory=dict)  # added to requests at temperature 0
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own names for keys of --sampling
     ignore_eos: Mapping[str, Any] = field(default_factory=lambda: {"ignore_eos": True})  # added to force the length
+    unforced_apis: tuple[str, ...] = ()  # those on which it accepts `ignore_eos`, and pays no heed to it
+    withheld_tokens: Mapping[str, int] = field(default_factory=dict)  # by API, the most that it takes off a limit
     health: str = "/v1/models"
     metrics_path: str | None = "/metrics"
     # The server's names for: running, waiting, kv_usage, preemptions, prefix_hit_tokens, requests, output_tokens.

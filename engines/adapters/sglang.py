@@ -170,6 +170,8 @@ ADAPTER = Adapter(
     version=VERSION,
     launch=launch,
     dialect=Dialect(
+        unforced_apis=("responses",),
+        withheld_tokens={"responses": 2},
         health="/health",
         metrics={
             "running": "sglang:num_running_reqs",

@@ -65,7 +65,9 @@ def find_route(
     given_up: set[tuple[str, ...]] = set()  # URLs that are absent or broken, and length fields that a URL ignores
     tried: list[tuple[Target, PromptKind]] = []
     first = protocol_for(target.api, kinds[0])
-    forcing = (True, False) if ignore_eos and first.forces_length else (False,)
+    can_force = first.forces_length and first.name not in dialect.unforced_apis
+    forcing = (True, False) if ignore_eos and can_force else (False,)
+    target = structs.replace(target, withheld_tokens=dialect.withheld_tokens.get(first.name, 0))
     own = {dialect.spellings.get(key, key): value for key, value in sampling.items()} | target.body
     for base, levelled, length_field, optional, forced, kind in itertools.product(
         bases, (True, False), first.length_fields, (True, False), forcing, kinds
@@ -113,7 +115,9 @@ def raise_if_hopeless(reply: Reply, url: str, key_remedy: str | None) -> None:
 
 
 def with_obeyed_limit(target: Target, kind: PromptKind, tokenizer: str | None, reply: Reply) -> Target:
-    """A server may accept max_tokens, and heed only the newer name."""
+    """A server may withhold fewer tokens than other releases of it do, or heed only the newer name for max_tokens."""
+    if 0 < (excess := (reply.output_tokens or 0) - REPLY_TOKENS) <= target.withheld_tokens:
+        return structs.replace(target, withheld_tokens=target.withheld_tokens - excess)
     newest = protocol_for(target.api, kind).length_fields[-1]
     if (reply.output_tokens or 0) <= REPLY_TOKENS or target.length_field == newest:
         return target

@@ -25,6 +25,7 @@ class Target(Struct, frozen=True, kw_only=True):
     body: dict[str, Any] = {}  # further fields, such as sampling, stream_options and ignore_eos
     forcing_fields: tuple[str, ...] = ()  # those of `body` that force a reply's length, which a schema rules out
     length_field: str = "max_tokens"  # what this server calls the limit on a reply's length
+    withheld_tokens: int = 0  # what it takes off that limit, and is therefore added to it
     api_key_env: str | None = None  # the variable that holds the key, so that the key itself is never passed around
     headers: dict[str, str] = {}  # over the protocol's own; ${NAME} stands for a variable's value, for the same reason
     budget: Any = None  # a Budget, which admits each session before it is built, and is told the server's counts

@@ -47,6 +47,8 @@ def _protocol(target: Target, request: Request) -> Protocol:
 
 
 def _fields(target: Target, protocol: Protocol, request: Request) -> dict[str, Any]:
+    if target.withheld_tokens:
+        request = replace(request, output_tokens=request.output_tokens + target.withheld_tokens)
     fields = {"model": request.model or target.model, **protocol.body(request)}
     fields = {target.length_field if key == "max_tokens" else key: value for key, value in fields.items()}
     left_out = target.forcing_fields if request.has_schema else ()

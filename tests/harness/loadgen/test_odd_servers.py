@@ -6,10 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import requests
+from msgspec import structs
 
+from engines.adapters import sglang
 from engines.http import bounded
 from engines.spec import Dialect, EngineError
 from harness.job.probe import find_route
+from harness.loadgen.generate import send_one
 from harness.loadgen.parent.outage import OutageWatch
 from harness.loadgen.parent.token_estimates import most_tokens
 
@@ -19,7 +22,7 @@ TOKEN = b'data: {"choices": [{"text": " a"}]}\n\n'
 
 @pytest.fixture
 def probe(raw_server):
-    def run(answer):
+    def run(answer, dialect=None, api=None):
         def handle(connection, _):
             head, _, body = connection.recv(65536).partition(b"\r\n\r\n")
             reply = answer(head.split()[1].decode(), json.loads(body))
@@ -28,7 +31,8 @@ def probe(raw_server):
                 connection.recv(1)  # until the client gives up
 
         options = {"bases": ("/v1", ""), "ignore_eos": True, "still_starting": lambda: False}
-        return find_route(raw_server(handle), Dialect(), ("text", "chat"), None, **options)
+        target, kinds = structs.replace(raw_server(handle), api=api), ("chat",) if api else ("text", "chat")
+        return find_route(target, dialect or Dialect(), kinds, None, **options)
 
     return run
 
@@ -42,6 +46,19 @@ def test_the_probe_finds_the_base_and_the_fields_that_a_server_takes(probe):
     route = probe(answer)
     assert (route.target.base, route.target.length_field, route.greedy) == ("", "max_completion_tokens", False)
     assert route.forces_length and "stream_options" in route.target.body
+
+
+@pytest.mark.parametrize("withheld", [2, 1, 0])
+def test_sglangs_responses_get_the_length_that_was_asked_and_are_not_called_forced(probe, withheld):
+    def answer(path, body):
+        tokens = body["max_output_tokens"] - withheld
+        ending = {"type": "response.incomplete", "response": {"usage": {"output_tokens": tokens}}}
+        events = [{"type": "response.output_text.delta", "delta": " a"}] * tokens + [ending]
+        return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+
+    route = probe(answer, sglang.ADAPTER.dialect, "responses")
+    assert send_one(route.target, [{"role": "user", "content": "Hi"}], 8).output_tokens == 8
+    assert not route.forces_length
 
 
 def test_the_probe_names_the_urls_and_the_cause(probe):

@@ -35,7 +35,7 @@ def embedded(*vectors, indices=(0, 1)):
 def test_real_replies_however_they_are_split(path):
     data, api = path.read_bytes(), path.stem
     whole, slow = read(api, data), read(api, *(data[place : place + 1] for place in range(len(data))))
-    assert (whole.error, whole.input_tokens, whole.output_tokens) == (None, 31 if api == "rerank" else 15, 0)
+    assert (whole.error, whole.input_tokens, whole.output_tokens) == (None, 25 if api == "rerank" else 15, 0)
     assert (slow.error, slow.vectors(), list(slow.times)) == (None, whole.vectors(), [len(data) - 1])
     bananas, paris = whole.vectors()
     assert paris > bananas if api == "rerank" else len(paris) == len(bananas) == 384

@@ -141,8 +141,9 @@ def test_a_failed_response_gives_its_message():
 def test_real_replies_whole_and_byte_by_byte(path):
     data = path.read_bytes()
     whole = read(path.stem, data, asked=4)
-    assert (whole.error, whole.output_tokens, len(whole.times), whole.kept.cut_off) == (None, 4, 4, True)
-    assert whole.kept.text.startswith("The capital of France") and whole.input_tokens == 37
+    tokens = 2 if path.match("sglang-*/responses.http") else 4  # it withholds two
+    assert (whole.error, whole.output_tokens, len(whole.times), whole.kept.cut_off) == (None, tokens, tokens, True)
+    assert whole.kept.text.split() == ["The", "capital", "of", "France"][:tokens] and whole.input_tokens == 37
     assert summary(read(path.stem, *(bytes([byte]) for byte in data), asked=4)) == summary(whole)
 
 
