@@ -57,7 +57,8 @@ def _shared_flags(routing: Routing, site: Site) -> list[str]:
 
 
 def _vllm(routing: Routing, engine: Engine, site: Site) -> list[str]:
-    policy = {"least_loaded": "power_of_two"}.get(routing.deployment.policy, routing.deployment.policy)
+    by_load = "power_of_two" if len(routing.ports) > 1 else "round_robin"  # it refuses to draw two out of one
+    policy = {"least_loaded": by_load}.get(routing.deployment.policy, routing.deployment.policy)
     prefill = [word for url, _ in routing.urls("prefill") for word in ("--prefill", url)]
     return [
         *(site.python, "-m", "vllm_router.launch_router", *_shared_flags(routing, site), "--policy", policy),

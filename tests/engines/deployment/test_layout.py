@@ -143,9 +143,8 @@ def test_vllms_halves_meet_through_nixl(launcher):
     *members, _ = split.planned()
     assert ["kv_producer" in line for line in lines(split)[:3]] == [True, False, False]
     assert len({member.launch.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] for member in members}) == 3
-    assert (
-        lines(split)[-1].count("--decode") == 2 and f"--prefill http://127.0.0.1:{members[0].port}" in lines(split)[-1]
-    )
+    router = lines(split)[-1]
+    assert router.count("--decode http") == 2 and f"--prefill http://127.0.0.1:{members[0].port}" in router
 
 
 def test_sglangs_router_is_told_each_bootstrap_port(launcher):

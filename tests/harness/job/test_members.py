@@ -89,6 +89,14 @@ def test_sglangs_router_passes_on_the_chat_fields_that_are_listed_for_it(harness
     assert {key: arrived.get(key) for key in fields} == fields and "priority" not in arrived
 
 
+def test_one_member_can_be_routed_by_load(harness):
+    settings = {"router": "least_loaded", "router_program": "vllm-router"}
+    engine = Engine(name="command", label="one", model="", command=harness.sim_command(), settings=settings)
+    with launcher_for(engine).start(harness.folder / "engine.log") as running:
+        wait_healthy(running, 60)
+        assert requests.post(f"{running.url}/v1/completions", json={"model": "m", "prompt": "a", "max_tokens": 1}).ok
+
+
 def test_each_members_cache_is_flushed(harness):
     command = harness.sim_command("--prefix-cache --ttft-ms 1")
     engine = Engine(name="command", label="pair", model="", command=command, settings={"replicas": 2})
