@@ -33,6 +33,10 @@ class Headline:
     absent: list[CellResult]  # a cell of each engine that ran this workload and is missing from the lead
     loads: int = 1  # how many a lone engine's best was chosen from
 
+    @property
+    def absent_for_their_size(self) -> bool:
+        return self.path == LATENCY and all(cell.gpus != self.best.gpus for cell in self.absent)
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -80,6 +80,12 @@ def test_a_lead_says_who_is_missing_from_it(duel, find):
     assert "Without llmeng: no valid, comparable cell" in section(render(duel), "answer")
 
 
+def test_a_larger_layout_is_told_why_its_latency_is_not_ranked(duel, find):
+    larger = {"id": "third", "label": "pair", "gpus": 2, "hardware": "2 x Made-up GPU"}
+    duel.cells += [structs.replace(find("vllm", 16), **larger)]
+    assert "Without pair: latency is ranked only between equal counts" in section(render(duel), "answer")
+
+
 def test_unequal_gpu_counts_meet_only_per_gpu(duel, payload):
     for cell in duel.cells:
         if cell.label == "vllm":
