@@ -23,7 +23,7 @@ class Style(Struct, frozen=True):
     label: str
     engine: str  # its name, where the label does not give it away
     name: str  # the label without the run that a merge added
-    detail: str  # what tells it from its namesakes, in a chart
+    detail: str  # what tells it from its namesakes
     colour: str  # a CSS variable's name
     shape: str  # both a CSS class and a plotly symbol
     dash: str

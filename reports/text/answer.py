@@ -217,7 +217,7 @@ def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]
                 places.setdefault(text, []).append(": ".join(filter(None, (part.model if parts[1:] else "", where))))
     return [
         *(Caveat(_short_runs(note), "", bool(kind.banner)) for kind, note in of_findings.items()),
-        *(Caveat(text, _short_runs("; ".join(dict.fromkeys(where)))) for text, where in places.items()),
+        *(Caveat(_short_runs(text), _short_runs("; ".join(dict.fromkeys(where)))) for text, where in places.items()),
     ]
 
 

@@ -139,7 +139,7 @@ def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | No
     wins, precisions = Counter(entrant(lead.ranked[0]) for lead in leads), unequal_precisions(cells)
     doubts = (each for margin in (*over_others.values(), *(margin for margin, _ in margins)) for each in margin.doubts)
     first = baseline[0]
-    stand_in = [f"{chosen} is not ranked here, so {first.label} is the baseline."]
+    stand_in = [f"Where {chosen} is not ranked, {first.label} is the baseline."]
     return Standing(
         model=first.model,
         metric="latency" if path == LATENCY else "throughput",

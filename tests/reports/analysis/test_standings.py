@@ -160,7 +160,7 @@ def test_report_takes_another_baseline_and_refuses_an_unknown_one(make, engine, 
     report([tmp_path / "results.json"], tmp_path, baseline="b")
     first, _, other_model, _ = json.loads((tmp_path / "results.json").read_text())["standings"]
     assert (first["baseline"], [row["ratio"] for row in first["rows"]]) == ("b", approx([1, 0.5]))
-    assert other_model["caveats"] == ["b is not ranked here, so c is the baseline."]
+    assert other_model["caveats"] == ["Where b is not ranked, c is the baseline."]
     with pytest.raises(ReportError, match="Choose from 'a', 'b'"):
         report([folder], tmp_path, baseline="x")
 

@@ -380,8 +380,9 @@ def test_a_merges_legend_says_which_namesake_is_quantized(visit, results, find):
     quantized.settings = {"quantization": "fp8"}
     results.cells = [plain, quantized]
     with visit(render(results)) as page:
-        names = page.locator("#tradeoff-legend button").all_inner_texts()
-    assert names == ["vllm run aaaaaaa", "vllm quantization=fp8 · run bbbbbbb"]
+        for where in ("#tradeoff-legend", "#cell-table"):
+            names = page.locator(f"{where} .engine").all_inner_texts()
+            assert sorted(names) == ["vllm quantization=fp8 · run bbbbbbb", "vllm run aaaaaaa"]
 
 
 def test_a_phone_shows_every_verdict_and_no_header_covers_another(page):
