@@ -10,7 +10,7 @@ from rich.text import Text
 
 from harness.errors import InputError
 from harness.studies.bisect import progress
-from harness.studies.bisect.answer import Answer, answer_of, steps_of, write_answer
+from harness.studies.bisect.answer import Answer, answer_of, figure_of, steps_of, write_answer
 from harness.studies.bisect.checkouts import BuildError, Checkouts, removed_afterwards
 from harness.studies.bisect.search import Decision, Next, Verdict, decide
 from harness.studies.bisect.setup import Setup, names_checkout, set_up
@@ -55,10 +55,11 @@ def search(study: Study, setup: Setup, checkouts: Checkouts, say: Callable[[str,
     while True:
         starts = with_answers_checked(stored, history.good)
         decision = decide(history, [each.result for each in starts], setup.rules)
-        for step in steps_of(decision, decision.symptom.figure, starts) if decision.symptom else ():
+        key = decision.symptom.figure if decision.symptom else ""
+        for step in steps_of(decision, key, starts) if decision.symptom else ():
             if step.verdict and (news := (Pair(step.stage, step.against, step.commit), step.verdict)) not in told:
                 told.add(news)
-                say(progress.step_line(step), "cyan")
+                say(progress.step_line(step, figure_of(key, starts)), "cyan")
         if not isinstance(action := decision.action, Next):
             return answer_of(decision, starts, setup.rules.threshold, study.record.run.id)
 

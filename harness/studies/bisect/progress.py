@@ -11,6 +11,7 @@ from harness.studies.bisect.placeholder import PLACEHOLDER
 from harness.studies.bisect.repository import Repository
 from harness.studies.bisect.search import STEP_TURNS, Next
 from harness.studies.bisect.setup import Setup, names_checkout
+from harness.studies.bisect.starts import Figure
 from reports.grouping import listed
 from reports.text.formatting import counted, number
 
@@ -65,10 +66,11 @@ def start_line(setup: Setup, action: Next, done: int, taken: int, seconds: Seque
     return f"Start {done + 1}{left}. {doing}, turn {start.turn + 1}: {setup.repository.describe(start.revision)}"
 
 
-def step_line(step: Step) -> str:
+def step_line(step: Step, figure: Figure | None) -> str:
     how = f"It {_FAILS[step.failure]}." if step.failure else "It works."
-    if step.change.ratio and not step.failure:
-        how = f"Against {step.against[:10]}: {_change(step.change)}, in {counted(step.turns, 'turn')}."
+    if figure and step.change.ratio and not step.failure:
+        moved = f"{figure.metric} went from {_change(step.change)}"
+        how = f"Against {step.against[:10]}, {moved}, in {counted(step.turns, 'turn')}."
     return f"{step.commit[:10]} is {step.verdict}. {how}"
 
 
