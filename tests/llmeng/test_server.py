@@ -267,6 +267,7 @@ def test_bad_requests(tiny, body, status, words):
         ("completions", lambda: {"prompt": [[]] * 4_000_000}, "at most 200,000 strings"),
         ("completions", lambda: {"prompt": [1] * 2_600_000}, "2,500,000 values"),
         ("completions", lambda: {"prompt": [1] * 20_000, "n": 128}, "at most 2,097,152 tokens"),
+        ("completions", lambda: {"prompt": [1] * 1000, "n": 128, "echo": True, "logprobs": 20}, "logprobs to echo"),
         ("completions", lambda: {"prompt": [1] * 14_000, "echo": True, "logprobs": 20, "stream": True}, "262,144"),
         (
             "completions",

@@ -10,7 +10,7 @@ MAX_SCHEMA_CHARACTERS = 2**17
 MAX_GRAMMAR_CHARACTERS = 2**25  # over all choices, as each takes its own copy to the step loop
 MAX_BIASES = 1024
 MAX_CHOICES = 2048
-MAX_PROMPT_TOKENS = 2**21  # over all choices
+MAX_PROMPT_TOKENS = 2**21  # over all choices; an echoed token counts once for each alternative
 
 
 def has_too_many_parts(body: bytes) -> bool:

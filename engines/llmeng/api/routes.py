@@ -214,15 +214,16 @@ class Api(Collector):
     ) -> Reply:
         commands = [
             plan(body, next(self._ids), prompt, copy, self._config, self._settings.max_context, grammar)
-            for prompt in self._encode(prompts, body.n, add_special)
+            for prompt in self._encode(prompts, body, add_special)
             for copy in range(body.n)
         ]
         kind = ChatReply if isinstance(body, ChatBody) else Reply
         return kind(self._settings.served_name, body, commands, self._tokenizer, reading)
 
-    def _encode(self, prompts: list[str | list[int]], copies: int, add_special: bool) -> Iterator[list[int]]:
+    def _encode(self, prompts: list[str | list[int]], body: Body, add_special: bool) -> Iterator[list[int]]:
         """It stops at the first limit, and reads no further."""
         context, total = self._settings.max_context, 0
+        copies = body.n * ((body.echo and body.alternatives) or 1)
         for each in prompts:
             ids = (
                 encode_within(self._tokenizer, each, context, add_special=add_special)
@@ -233,7 +234,8 @@ class Api(Collector):
                 message = f"the maximum context length is {context} tokens; shorten the prompt"
                 raise ApiError(message, code="context_length_exceeded")
             if (total := total + len(ids) * copies) > max(MAX_PROMPT_TOKENS, context):
-                message = f"a request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens; send fewer"
+                times = "n" if copies == body.n else "n and the logprobs to echo"
+                message = f"the prompts, times {times}, may have at most {MAX_PROMPT_TOKENS:,} tokens; send fewer"
                 raise ApiError(message, code="context_length_exceeded")
             yield ids
 
