@@ -64,10 +64,11 @@ def describe(workload: Workload, selection: Selection, count: int, warmup: int =
 
 
 def _summary(workload: Workload) -> str:
+    unit = workload.unit.removesuffix("s") if workload.trace_requests == 1 else workload.unit
     facts = [
         *([f"{workload.rows:,} rows"] if workload.rows and not workload.is_trace else []),
         *(
-            [f"{workload.trace_requests:,} {workload.unit} in {workload.trace_seconds:,.1f} s"]
+            [f"{workload.trace_requests:,} {unit} in {workload.trace_seconds:,.1f} s"]
             if workload.is_trace
             else []
         ),
