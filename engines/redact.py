@@ -196,6 +196,11 @@ def redact_reported(reported: Mapping[str, Any]) -> dict[str, Any]:
     return shown
 
 
+def redact_answer(text: str) -> str:
+    """A model's text, which will be compared with other engines'. A short secret may be an ordinary word in it."""
+    return pattern_of(value for value in secrets() if len(value) >= _DISTINCT).sub(MASK, text)
+
+
 def redact_invocation(line: str) -> str:
     return Masker().invocation(line)
 

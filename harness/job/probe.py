@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
+from engines.redact import redact_answer
 from engines.spec import Dialect, EngineError
 from harness.loadgen.generate import send_one
 from harness.loadgen.protocols import protocol_for, task_of
@@ -214,5 +215,5 @@ def collect_answers(route: Route) -> list[str] | None:
         reply = send_patiently(route.target, as_prompt(question, route.form.kind), ANSWER_TOKENS)
         if reply.status == 429:  # which says nothing of its answers
             return None
-        answers.append(reply.text)
+        answers.append(redact_answer(reply.text))
     return answers

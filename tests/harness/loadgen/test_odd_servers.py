@@ -11,7 +11,7 @@ from msgspec import structs
 from engines.adapters import sglang
 from engines.http import bounded
 from engines.spec import Dialect, EngineError
-from harness.job.probe import find_route
+from harness.job.probe import collect_answers, find_route
 from harness.loadgen.generate import send_one
 from harness.loadgen.parent.outage import OutageWatch
 from harness.loadgen.parent.token_estimates import most_tokens
@@ -59,6 +59,12 @@ def test_sglangs_responses_get_the_length_that_was_asked_and_are_not_called_forc
     route = probe(answer, sglang.ADAPTER.dialect, "responses")
     assert send_one(route.target, [{"role": "user", "content": "Hi"}], 8).output_tokens == 8
     assert not route.forces_length
+
+
+def test_a_key_that_a_server_echoes_is_no_part_of_its_answers(probe, monkeypatch):
+    monkeypatch.setenv("THE_KEY", "open-sesame-1234")
+    route = probe(lambda path, body: TOKEN.replace(b" a", b"I got open-sesame-1234") + b"data: [DONE]\n\n")
+    assert set(collect_answers(route)) == {"I got ***"}
 
 
 def test_the_probe_names_the_urls_and_the_cause(probe):
