@@ -67,11 +67,7 @@ def _summary(workload: Workload) -> str:
     unit = workload.unit.removesuffix("s") if workload.trace_requests == 1 else workload.unit
     facts = [
         *([f"{workload.rows:,} rows"] if workload.rows and not workload.is_trace else []),
-        *(
-            [f"{workload.trace_requests:,} {unit} in {workload.trace_seconds:,.1f} s"]
-            if workload.is_trace
-            else []
-        ),
+        *([f"{workload.trace_requests:,} {unit} in {workload.trace_seconds:,.1f} s"] if workload.is_trace else []),
         *([f"{workload.mean_turns:.1f} turns each"] if workload.mean_turns > 1 else []),
         f"mean {workload.mean_input:,.0f} tokens in and {workload.mean_output:,.0f} out",
         *([f"images on top (up to {workload.images:,}), which only the server can count"] if workload.images else []),
