@@ -15,6 +15,7 @@ COUNT_TOLERANCE = 1.15
 MOST_DISPUTED_SHARE = 0.02  # of the trial's output tokens
 USUAL_BUNDLE = 6  # the most tokens that an event is believed to hold on average, where nothing else tells
 CALL_MARKUP_TOKENS = 32  # around a tool call, which a parser takes out
+FENCE_TOKENS = 12  # likewise for a code fence around JSON, which llama.cpp's grammar allows
 _BUNDLING = re.compile(r"specul|draft|stream.interval|tokens.per.event", re.IGNORECASE)
 
 
@@ -43,6 +44,7 @@ def _check_usage(trial: Trial, records: Records) -> Iterator[Finding | Tolerated
     most = np.where(has_text, most, np.inf if _may_bundle(trial) else USUAL_BUNDLE * events).astype(np.float64)
     has_call = np.isin(records.tool_call, (Check.VALID, Check.INVALID)) | records.opens_with_call
     most[has_call] = np.maximum(most, records.text_bytes)[has_call] + CALL_MARKUP_TOKENS
+    most[~has_call & (records.json_reply != UNKNOWN)] += FENCE_TOKENS
     if len(doubted := np.flatnonzero(rows & (claimed > _with_slack(most)))):
         most[doubted] *= 1 + _silent_steps(records, doubted.tolist()) / np.maximum(events[doubted], 1)
     too_many = rows & (claimed > _with_slack(most))
@@ -100,11 +102,11 @@ def _check_arrival(trial: Trial, records: Records) -> Iterator[Finding]:
     effect = "TPOT counts only tokens that were seen arriving."
     if names:
         effect = f"These figures are null, and meet no SLO: {', '.join(names)}."
-    by_parser = unseen.held_calls | (unseen.buffered & (records.tool_call != UNKNOWN))
+    by_parser = unseen.held_markup | (unseen.buffered & (records.tool_call != UNKNOWN))
     if by_parser.any() and not (unseen.buffered & ~by_parser).any():
         yield findings.BUFFERED_STREAM.finding(
-            f"The tool parser held back all or the start of {by_parser.sum()} of {replies} replies. {effect}",
-            "Judge tool calls by their end-to-end time.",
+            f"A parser held back all or the start of {by_parser.sum()} of {replies} replies. {effect}",
+            "Judge tool calls and JSON by their end-to-end time.",
         )
     elif unseen.buffered.any():
         yield findings.BUFFERED_STREAM.finding(

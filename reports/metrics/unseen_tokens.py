@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reports.metrics import formulas
-from reports.store.records import Client, Flags, Ints, Records
+from reports.store.records import UNKNOWN, Client, Flags, Ints, Records
 
 MOST_SPOILED_SHARE = 0.2  # of the replies; beyond it, the rest no longer stand for the cell
 LARGEST_BUNDLE = 16  # tokens that an engine sends together of its own accord, by speculation or a stream interval
@@ -21,7 +21,7 @@ class Unseen:
     """Flags for each row. Only counted rows have any."""
 
     buffered: Flags
-    held_calls: Flags  # tool calls of which an unknown number of tokens came before the first event
+    held_markup: Flags  # tool calls and JSON of which an unknown number of tokens came before the first event
     hidden: Flags
     spoiled: dict[str, Flags]  # by the keys of FIELDS
     withheld: tuple[str, ...]  # those that are null for the whole trial
@@ -58,10 +58,13 @@ def find_unseen(records: Records, client: Client) -> Unseen:
     held_later = streamed & (events_per_flush > LARGEST_BUNDLE + 1) & (seconds / flushes > late_s)
 
     buffered = at_once | held_first | held_later | one_gap
-    held_calls = counted & records.opens_with_call & (tokens > records.event_count + SHORT_REPLY)
+    held_call = records.opens_with_call & (tokens > records.event_count + SHORT_REPLY)
+    is_counted_json = (records.json_reply != UNKNOWN) & (records.text_tokens != UNKNOWN)
+    held_fence = is_counted_json & (tokens > 1.1 * np.maximum(records.event_count, records.text_tokens) + SHORT_REPLY)
+    held_markup = counted & (held_call | held_fence)
     spoiled = {
         "ttft": hidden | held_first | (at_once & (tokens > SHORT_REPLY)),
-        "tpot": at_once | one_gap | held_calls | (hidden & np.isnan(tpot)),
+        "tpot": at_once | one_gap | held_markup | (hidden & np.isnan(tpot)),
         "itl": buffered,
     }
     # Hidden reasoning can lengthen a TTFT without bound, so a few such replies would make up the whole tail.
@@ -70,7 +73,7 @@ def find_unseen(records: Records, client: Client) -> Unseen:
         for metric, rows in spoiled.items()
         if rows.sum() > MOST_SPOILED_SHARE * counted.sum() or (metric == "ttft" and hidden.sum() > counted.sum() / 100)
     )
-    return Unseen(buffered=buffered, held_calls=held_calls, hidden=hidden, spoiled=spoiled, withheld=withheld)
+    return Unseen(buffered=buffered, held_markup=held_markup, hidden=hidden, spoiled=spoiled, withheld=withheld)
 
 
 def _later_flushes(records: Records) -> Ints:

@@ -64,6 +64,15 @@ def test_markup_that_a_parser_held_back_is_no_false_count_and_gives_no_tpot(make
     assert cell.metrics.e2e_ms.p50 == pytest.approx(170)
 
 
+@pytest.mark.parametrize(("claimed", "found"), [(13, set()), (20, {"buffered_stream"}), (40, {"usage_disagrees"})])
+def test_a_fence_that_a_parser_took_off_json_is_no_false_count_and_gives_no_tpot(make, claimed, found):
+    """llama.cpp b9222 counted 20 tokens for such a reply."""
+    reply = {"text_bytes": 14, "text_words": 4, "text_tokens": 10, "output_tokens": claimed, "json_reply": Check.VALID}
+    cell = make.cell([make.row(sent, tokens=12, asked_output=40, **reply) for sent in range(5)])
+    assert found <= codes(cell) and cell.valid == (claimed < 40)
+    assert (cell.metrics.tpot_ms.p50 is None) == bool(found)
+
+
 def test_a_closed_loop_caps_an_agents_sessions_and_not_their_parallel_calls(make):
     load = {"rate_type": "concurrency", "concurrency": 1, "unit": "sessions"}
     assert make.cell([make.row(at, session=at) for at in (0, 0, 1, 1)], **load).valid

@@ -143,8 +143,19 @@ def test_real_replies_whole_and_byte_by_byte(path):
     whole = read(path.stem, data, asked=4)
     tokens = 2 if path.match("sglang-*/responses.http") else 4  # it withholds two
     assert (whole.error, whole.output_tokens, len(whole.times), whole.kept.cut_off) == (None, tokens, tokens, True)
-    assert whole.kept.text.split() == ["The", "capital", "of", "France"][:tokens] and whole.input_tokens == 37
+    assert whole.kept.text.split() == ["The", "capital", "of", "France"][:tokens]
+    assert whole.input_tokens == (15 if path.match("transformers-*/*") else 37)
     assert summary(read(path.stem, *(bytes([byte]) for byte in data), asked=4)) == summary(whole)
+
+
+@pytest.mark.parametrize("api", EVENTS)
+def test_a_real_call_whole_and_byte_by_byte(api):
+    data = (WIRE / "sglang-0.5.23" / f"{api}_call.http").read_bytes()
+    whole = read(api, data, asked=40)
+    [call] = whole.kept.tool_calls
+    assert (whole.error, whole.kept.text, whole.kept.cut_off, call.name) == (None, "", True, "weather")
+    assert call.arguments.startswith('[{"name": "Tornat", "description": "')
+    assert summary(read(api, *(bytes([byte]) for byte in data), asked=40)) == summary(whole)
 
 
 def test_a_chat_request_in_the_responses_api():
