@@ -15,6 +15,7 @@ from engines.redact import redact_settings
 from engines.spec import EngineError
 from harness.backends import backend_for
 from harness.errors import InputError, StoppedError
+from harness.interrupts import interruptible
 from harness.job.failures import JOB_ERRORS, EngineDied, new_log, store_failure
 from harness.job.server import start_server
 from harness.job.spec import Job
@@ -24,7 +25,6 @@ from harness.plan.planner import make_jobs
 from harness.plan.remask_stored import masked
 from harness.plan.run_record import new_run, recorded_suite
 from harness.plan.servers import query_running
-from harness.run.interrupts import interruptible
 from harness.suite.spec import Suite
 from reports import findings
 from reports.analysis.quality import scores_alone

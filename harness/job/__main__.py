@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from harness.interrupts import interruptible
 from harness.job.execute import run_job
 from harness.job.spec import FAILURE_STORED, Job
 
@@ -24,7 +25,8 @@ def main() -> None:
     if source == "-":
         threading.Thread(target=stop_with_parent, daemon=True).start()
     try:
-        finished = run_job(job, Path(folder), lambda event: print(msgspec.json.encode(event).decode(), flush=True))
+        with interruptible():
+            finished = run_job(job, Path(folder), lambda event: print(msgspec.json.encode(event).decode(), flush=True))
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0 if finished else FAILURE_STORED)

@@ -10,11 +10,11 @@ from msgspec import structs
 from rich.console import Console
 
 from harness.errors import InputError, StoppedError
+from harness.interrupts import interruptible
 from harness.job.spec import Event, Job, Listener
 from harness.plan.planner import Plan, make_plan
 from harness.plan.remask_stored import masked
 from harness.plan.resume import resumed_plan
-from harness.run.interrupts import interruptible
 from harness.run.progress import live_display, print_opening
 from harness.suite.spec import Suite
 from reports.errors import ReportError

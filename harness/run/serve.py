@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from harness.backends import backend_for
 from harness.errors import InputError
+from harness.interrupts import interruptible
 from harness.job.weights import model_facts_of
 from harness.plan.candidates import choose_engines
 from harness.plan.demand import with_demand
 from harness.plan.models import ModelInfo
-from harness.run.interrupts import interruptible
 from harness.suite.loads import Step
 from harness.suite.spec import Suite
 

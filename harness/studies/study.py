@@ -18,12 +18,12 @@ from rich.console import Console
 from engines.redact import redact
 from engines.spec import Engine, Refusal
 from harness.errors import InputError, StoppedError
+from harness.interrupts import interruptible
 from harness.job.spec import Job, Listener
 from harness.plan.candidates import UnavailableError
 from harness.plan.planner import Plan, make_plan
 from harness.plan.resume import changes_since, continued_plan, differences, refusal_to_resume
 from harness.run import runner
-from harness.run.interrupts import interruptible
 from harness.suite.spec import Entry, Suite
 from reports.errors import ReportError
 from reports.metrics.resources import device_of

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from contextlib import suppress
 
 from engines.spec import EngineError
 
@@ -30,6 +31,14 @@ def other_nodes() -> list[str]:
     return [name for name in names if name != this_node()]
 
 
+def is_ending() -> bool:
+    """Whether Slurm has begun to end this job, or to requeue it. False if it does not say."""
+    with suppress(EngineError, KeyError):
+        state = _ask("squeue", "--noheader", "--states=all", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%T")
+        return state.strip() not in ("RUNNING", "")
+    return False
+
+
 def address_of(node: str) -> str:
     """What Slurm reaches a node by, which need not be its name."""
     return next(iter(_ask("sinfo", "--all", "--noheader", "--Node", f"--nodes={node}", "--format=%o").split()), node)
@@ -51,7 +60,7 @@ def granted_numbers() -> list[int]:
 
 
 def _ask(*command: str) -> str:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SINFO_")}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SQUEUE_"))}
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=env)
     except OSError as error:

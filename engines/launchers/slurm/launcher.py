@@ -53,7 +53,8 @@ class RunningInAllocation(RunningProcess):
         if ended and not self._has_waited:
             self._has_waited = True
             time.sleep(SIGNAL_WAIT_S)  # Slurm signals a job's steps before its script, and in a grace time only those
-            if (self.others and self.others.poll() == SIGNALLED) or (self.mark and _ENDED.search(self.log_tail(200))):
+            signalled = self.others and self.others.poll() == SIGNALLED
+            if signalled or (self.mark and _ENDED.search(self.log_tail(200))) or allocation.is_ending():
                 os.kill(os.getpid(), signal.SIGTERM)
         return ended
 

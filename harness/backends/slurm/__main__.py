@@ -6,8 +6,11 @@ python -P -m harness.backends.slurm SUBMISSION_FOLDER
 import os
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
@@ -15,6 +18,7 @@ from engines.launchers.slurm import allocation
 from harness.backends.slurm.submission import Submission, take_job
 from harness.errors import InputError
 from harness.host.machine import check_gpus, devices, visible_gpus
+from harness.interrupts import interruptible
 from harness.job.execute import run_job
 from harness.job.failures import store_failure
 from harness.job.spec import FAILURE_STORED, Event, Job
@@ -31,7 +35,8 @@ def main() -> int:
     submission = Submission(Path(sys.argv[1]))
     job, folder = take_job(), submission.run_folder
     try:
-        finished = run_unpaused(on_granted_gpus(job), submission)
+        with interruptible():
+            finished = run_unpaused(on_granted_gpus(job), submission)
     except InputError as error:
         submission.report(store_failure(folder, job.engine.label, job.engine.model, job.repeats[0], error))
         finished = False
@@ -49,6 +54,15 @@ def run_unpaused(job: Job, submission: Submission) -> bool:
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)
         raise Suspended
 
+    def suspend_again(lost: Any, report: Callable[[Any], object] = sys.unraisablehook) -> None:
+        """Python drops an exception that lands in a finalizer."""
+        if lost.exc_type is Suspended:
+            signal.signal(signal.SIGTSTP, suspend)
+            threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGTSTP)).start()
+        else:
+            report(lost)
+
+    sys.unraisablehook = suspend_again
     while True:
         try:
             signal.signal(signal.SIGTSTP, suspend)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness import HarnessError, load_results, run_suite
-from harness.run.interrupts import interruptible
+from harness.interrupts import interruptible
 
 THREE_CELLS = "--model simulated --data in_out_16_4,in_out_17_4,in_out_18_4 --duration 0.7 --warmup 0"
 

@@ -21,6 +21,23 @@ pytestmark = [
 QUICK = "--on slurm --data in_out_16_4 --requests 3 --warmup 0"
 TWO_CELLS = "--on slurm --data in_out_16_4,in_out_16_400 --requests 3 --warmup 0"  # the second takes 6 s
 ALIVE = ("PENDING", "RUNNING", "COMPLETING")
+# The job's first SIGTSTP lands in a finalizer, and its first SIGTERM does not arrive at all.
+LOSES_SIGNALS = """
+import signal, sys, weakref
+install, lost = signal.signal, set()
+def lossy(number, handler):
+    def handle(*args):
+        if number in lost:
+            return handler(*args)
+        lost.add(number)
+        with open("lost", "a") as file:
+            print(number.name, file=file)
+        if number == signal.SIGTSTP:
+            weakref.finalize(set(), handler, *args)
+    return install(number, handle if callable(handler) else handler)
+if "harness.backends.slurm" in sys.orig_argv:
+    signal.signal = lossy
+"""
 
 
 def slurm(*words):
@@ -164,7 +181,9 @@ def test_a_time_limit_costs_only_the_trial_in_progress(harness, jobs):
     assert [cell["valid"] for cell in harness.cells] == [True, True] and first.stat().st_mtime_ns == stored
 
 
-def test_a_job_that_is_suspended_and_then_requeued_stores_no_spoilt_trial(harness, jobs):
+def test_a_job_that_is_suspended_and_then_requeued_stores_no_spoilt_trial(harness, jobs, monkeypatch):
+    (harness.folder / "sitecustomize.py").write_text(LOSES_SIGNALS)
+    monkeypatch.setenv("PYTHONPATH", str(harness.folder))
     process = harness.start(f"{TWO_CELLS} --data in_out_16_401", "--command", harness.sim_command())
     harness.wait_for(harness.trials)
     [job] = jobs()
@@ -177,6 +196,7 @@ def test_a_job_that_is_suspended_and_then_requeued_stores_no_spoilt_trial(harnes
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     assert "It was suspended" in finish(process) and len(jobs()) == 1
+    assert (harness.folder / "lost").read_text().split() == ["SIGTSTP", "SIGTERM"]
     assert len({cell["repeats"][0]["server"]["start_id"] for cell in harness.cells}) == 3
     assert max(cell["metrics"]["e2e_ms"]["p99"] for cell in harness.cells) < 5000
 
