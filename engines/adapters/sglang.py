@@ -106,6 +106,8 @@ def launch(engine: Engine, site: Site) -> Launch:
         elif "max_context" in values:
             flags += ["--context-length", str(context)]
     if is_half_of_a_split(engine):
+        if engine.device == "cpu":
+            refuse(engine, "prefill and decode on a CPU", "It needs CUDA to hand over its KV cache. Use replicas.")
         effective["kv_transfer"] = transfer = values.get("kv_transfer", "nixl")
         flags += ["--disaggregation-mode", engine.role, "--disaggregation-transfer-backend", transfer]
         flags += ["--disaggregation-bootstrap-port", str(site.port + BOOTSTRAP_PORT_OFFSET)]

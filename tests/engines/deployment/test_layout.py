@@ -92,6 +92,7 @@ def test_the_router_is_the_engines_own_unless_that_would_change_the_work(launche
     [
         ("llmeng", {"prefill": 1}, {}, "cannot split prefill from decode"),
         ("command", {"decode": 2}, {"command": SIM}, "cannot split prefill from decode"),
+        ("sglang", {"prefill": 1}, {"gpus": 0}, "needs CUDA"),
         ("vllm", {"prefill": 1, "replicas": 2}, {}, "replicas as well as"),
         ("vllm", {"prefill": 1, "decode": 0}, {}, "only one of"),
         ("vllm", {"prefill": 1}, {"on": "docker"}, "one container to another"),
