@@ -158,6 +158,11 @@ def test_a_real_call_whole_and_byte_by_byte(api):
     assert summary(read(api, *(bytes([byte]) for byte in data), asked=40)) == summary(whole)
 
 
+def test_a_real_call_that_is_complete():
+    reader = read("messages", (WIRE / "vllm-0.30.0" / "messages_call.http").read_bytes(), asked=40)
+    assert summary(reader)[:3] == (None, "", [ToolCall("weather", '{ "city": "Oslo" }')]) and not reader.kept.cut_off
+
+
 def test_a_chat_request_in_the_responses_api():
     assert PROTOCOLS["responses"].body(AGENT) == {
         "input": [
