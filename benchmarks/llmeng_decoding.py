@@ -6,6 +6,7 @@ A case is KIND:STREAMS, such as plain:64 schema:64 guess:1. Each stream is a cha
 Only steps in which all streams decode are timed, and the cases take turns. `guess` needs --speculative and always
 guesses; `auto` stops where it is a loss, as the server does. `ssd` is `guess` with the draft in a process of its own,
 so that one run can compare both kinds; the model keeps all its threads, so on a CPU set OMP_NUM_THREADS.
+`schema` bounds its strings, which makes masks dear, and `unbounded` does not.
 """
 
 import argparse
@@ -37,9 +38,13 @@ QUESTIONS = [
     "Give me a plan for three days in Rome.",
     "What caused the French Revolution?",
 ]
-FIELDS = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}, "role": {"enum": ["admin", "user"]}}
-PERSON = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
-SCHEMA = {"type": "array", "items": PERSON, "minItems": 200}  # so that no reply ends early
+NAMES = {"schema": {"type": "string", "maxLength": 40}, "unbounded": {"type": "string"}}
+
+
+def people(name: dict[str, object]) -> dict[str, object]:
+    fields = {"name": name, "age": {"type": "integer"}, "role": {"enum": ["admin", "user"]}}
+    person = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "array", "items": person, "minItems": 200}  # so that no reply ends early
 
 
 def prompts(folder: Path) -> list[list[int]]:
@@ -118,7 +123,7 @@ def main(arguments: list[str]) -> None:
         results: dict[str, list[Counter[str]]] = {case: [] for case in own.cases}
         for turn, case in itertools.product(range(own.turns), own.cases):
             kind, streams = case.split(":")
-            rules = Rules(grammar=reply_grammar(SCHEMA)) if kind == "schema" else None
+            rules = Rules(grammar=reply_grammar(people(NAMES[kind]))) if kind in NAMES else None
             requests = [
                 Generate(next(ids), texts[n % len(texts)], own.tokens, Sampling(own.temperature, seed=n), rules=rules)
                 for n in range(turn, turn + int(streams))

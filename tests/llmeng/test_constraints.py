@@ -130,13 +130,29 @@ def test_the_next_forward_pass_starts_before_a_grammar_has_the_last_token(config
 
 
 def test_others_go_on_while_a_grammar_compiles(config, grammars):
-    (settings, runner), compiled, rules = load(config), Future(), digits_rule()
-    matcher, grammars.compile = grammars.compile(rules.grammar).result(), lambda _: compiled
+    (settings, runner), compiled, rules = load(config), [Future(), Future()], digits_rule()
+    matcher, futures = grammars.compile(rules.grammar).result(), iter(compiled)
+    grammars.compile = lambda _: next(futures)
     engine = make_engine(settings, BlockPool(4, 16), runner, grammars=grammars)
     for request, own in enumerate([rules, rules, None]):
         engine.scheduler.add(Generate(request, [1], 2, rules=own))
     assert [token.request for _ in range(5) for token in engine.step()] == [2, 2]
     engine.scheduler.abort(0)
-    compiled.set_result(matcher)
+    assert compiled[0].cancelled()
+    compiled[1].set_result(matcher)
     assert [token.request for _ in range(5) for token in engine.step()] == [1, 1]
     assert engine.idle
+
+
+def test_no_two_sequences_share_a_lexer(config, grammars, monkeypatch):
+    """Copies of a matcher would, and would then compute their masks one after another."""
+    settings, runner = load(config)
+    made, masked, make, masks = [], set(), grammars._compile, grammars.masks
+    monkeypatch.setattr(grammars, "_compile", lambda grammar: made.append(matcher := make(grammar)) or matcher)
+    monkeypatch.setattr(grammars, "masks", lambda asked: masked.update(each for each, _ in asked) or masks(asked))
+    engine = make_engine(settings, BlockPool(4, 16), runner, grammars=grammars)
+    for request in range(3):
+        engine.scheduler.add(Generate(request, [1], 2, rules=digits_rule()))
+    while not engine.idle:
+        engine.step()
+    assert len(masked) == 3 and masked == set(made)

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jinja2
@@ -37,6 +37,7 @@ OPEN_PATHS = ("/health", "/metrics")
 INLINE_CHARACTERS = 1000  # Longer text is tokenized in a thread, so that it does not hold up the streams.
 INLINE_MESSAGES = 16  # and a longer conversation, or one with tools, is rendered in one
 IDS_A_CHARACTER = 50  # token ids that take no longer to check than a character does to tokenize
+CHECKED_GRAMMARS = 64  # whose verdicts are remembered
 
 
 class Api(Collector):
@@ -60,7 +61,7 @@ class Api(Collector):
         if named:
             self._call_reader = TaggedCalls if named in TAGGED_CALLS else BareCalls
         self._tags = {token: tag for tag in TAGS if (token := tokenizer.token_to_id(tag)) is not None}
-        self._grammars = grammars
+        self._compile = lru_cache(CHECKED_GRAMMARS)(grammars.compile)
         self._ids = itertools.count()
         self._created = int(time.time())
 
@@ -200,7 +201,7 @@ class Api(Collector):
         try:
             grammar = await asyncio.to_thread(write)
             # Others may be waiting for the same one, so a client that leaves must not cancel it.
-            matcher = await asyncio.shield(asyncio.wrap_future(self._grammars.compile(grammar)))
+            matcher = await asyncio.shield(asyncio.wrap_future(self._compile(grammar)))
             if matcher.is_error():
                 raise ValueError(cause_of(matcher.get_error()))
         except ImportError as error:

@@ -2,7 +2,7 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,12 @@ from engines.llmeng.config import ModelConfig
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-REMEMBERED = 64  # grammars
 COMPILING_THREADS = 4  # so that a slow grammar does not hold up the next
-MASKING_THREADS = max(1, min(8, (os.cpu_count() or 1) // 2))
+MASKING_THREADS = max(1, min(16, (os.cpu_count() or 1) * 3 // 4))
+# Sets of tokens that llguidance allows at once, without walking the vocabulary. Its own have no bound below 10
+# characters, so the last tokens of a string with a maxLength each took milliseconds.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_IN_STRING}{{1,{n}}}" for n in (*range(1, 9), 10, 14, 30)), f"{_IN_STRING}+"]
 
 
 class Grammars:
@@ -25,11 +28,13 @@ class Grammars:
         self._threads = ThreadPoolExecutor(COMPILING_THREADS)
         self._indexed = self._threads.submit(self._index)
         wait([self._indexed])
-        self._compiled = lru_cache(REMEMBERED)(lambda grammar: self._threads.submit(self._compile, grammar))
 
     def compile(self, grammar: str) -> "Future[LLMatcher]":
-        """In a thread. The result is shared, so use a `deep_copy`. A bad grammar leaves it in its error state."""
-        return self._compiled(grammar)
+        """In a thread. A bad grammar leaves the matcher in its error state.
+
+        Each sequence needs its own: those from `deep_copy` share a locked lexer, and so compute their masks in turn.
+        """
+        return self._threads.submit(self._compile, grammar)
 
     def masks(self, matchers: list[tuple["LLMatcher", list[int]]]) -> bytes:
         """For each matcher, a mask for its next token and one after each of its guesses, computed in threads.
@@ -71,4 +76,4 @@ class Grammars:
         if not self._config.eos_ids:
             raise ValueError("the model names no token that ends a reply")
         source = (self._folder / "tokenizer.json").read_text("utf-8")
-        return LLTokenizer(source, n_vocab=self._config.vocab, eos_token=list(self._config.eos_ids))
+        return LLTokenizer(source, n_vocab=self._config.vocab, eos_token=list(self._config.eos_ids), slices=SLICES)

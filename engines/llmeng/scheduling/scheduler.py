@@ -104,7 +104,8 @@ class Scheduler:
     def abort(self, request: int) -> None:
         self._waiting.discard(request)
         self._compiling.pop(request, None)
-        self._matchers.pop(request, None)
+        if compiled := self._matchers.pop(request, None):
+            compiled.cancel()
         sequence = self._running.get(request) or next((s for s in self._next if s.request.request == request), None)
         if sequence:
             self._finish(sequence)
@@ -215,7 +216,7 @@ class Scheduler:
         if not self._next:
             request = self._waiting.pop()
             compiled = self._matchers.pop(request.request, None)
-            self._next.append(Sequence(request, compiled.result().deep_copy() if compiled else None))
+            self._next.append(Sequence(request, compiled.result() if compiled else None))
         sequence, size = self._next[0], self._pool.block_size
         shared: list[int] = []
         looks_up = self._settings.prefix_cache and not sequence.scoring  # The cache holds no logits.
