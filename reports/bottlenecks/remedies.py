@@ -49,7 +49,10 @@ def kv_cache_full(signs: Signs) -> str:
     growth = max(min(_demand(signs, fits), signs.batch_cap or math.inf) / max(fits, 1), 1.1)
     if signs.cache_tokens:  # the requests that filled it had not yet grown to their whole length
         own = signs.prompt_tokens - signs.cached_tokens + signs.output_tokens
-        growth = max(growth, growth * fits * own / signs.cache_tokens)
+        by_tokens = growth * fits * own / signs.cache_tokens
+        # In a split, prompts fill the cache while they await their transfer, and do not count as running.
+        is_split = any(member.role == "prefill" for member in signs.trial.members)
+        growth = max(1.1 if is_split else growth, by_tokens)
     need = f"The load needs about {growth:.1f} times the cache"
     words = signs.trial.cell.settings.get("args", "")
     args = " ".join(map(str, words)) if isinstance(words, list) else str(words)

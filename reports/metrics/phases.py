@@ -14,6 +14,7 @@ from reports.store.records import Flags, Floats, Ints, Records
 
 MOMENTS = 2048
 _LEAST_MOMENTS = 20
+_LAST_GAPS = 5
 _SMALL_CHUNK = 512  # tokens of a prompt in one step
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _SPREAD = np.sort(np.arange(1, MOMENTS + 1) * _GOLDEN_RATIO % 1)  # uneven, so as not to keep step with a constant rate
@@ -47,7 +48,7 @@ def find_phases(records: Records, span: tuple[float, float]) -> Phases:
         steps = 1.5 + formulas.prompt_tokens(records).max() // _SMALL_CHUNK
         disturbed = np.searchsorted(sends, after) > answered
         disturbed &= np.append(answers, np.inf)[answered] <= after + steps * gaps
-        usual_gap_s = _usual_gap(gaps, disturbed, decoding[streaming])
+        usual_gap_s = _usual_gap(gaps, disturbed, decoding[streaming], _after_last_prompt(records, rows))
         prefill[streaming] = np.where(disturbed, np.maximum(1 - usual_gap_s / gaps, 0), 0)
 
     is_open = pending + decoding
@@ -67,12 +68,22 @@ def find_phases(records: Records, span: tuple[float, float]) -> Phases:
     )
 
 
-def _usual_gap(gaps: Floats, disturbed: Flags, batches: Ints) -> float:
+def _usual_gap(gaps: Floats, disturbed: Flags, batches: Ints, last: tuple[float, int]) -> float:
     """The gaps with no prompt in the way tell it, unless they are few, or come from much smaller batches."""
-    clean = ~disturbed
-    if clean.sum() >= _LEAST_MOMENTS and batches[clean].mean() >= 0.6 * batches.mean():
+    clean, least_batch = ~disturbed, 0.6 * batches.mean()
+    if clean.sum() >= _LEAST_MOMENTS and batches[clean].mean() >= least_batch:
         return float(np.median(gaps[clean]))
-    return float(np.quantile(gaps[batches >= np.median(batches)], 0.25))
+    short, (last_gap, last_batch) = float(np.quantile(gaps[batches >= np.median(batches)], 0.25)), last
+    return min(short, last_gap) if last_batch >= least_batch else short
+
+
+def _after_last_prompt(records: Records, rows: Ints) -> tuple[float, int]:
+    """The gap and the batch as the last reply begins. Where every other step holds a prompt, only these are clean."""
+    row = rows[np.argmax(records.first_event[rows])]
+    events = records.events[records.event_start[row] :][: min(records.event_count[row], _LAST_GAPS + 1)]
+    gaps = np.diff(events)
+    gaps = gaps[gaps > formulas.LONGEST_FLUSH_GAP_S]
+    return float(np.median(gaps)) if len(gaps) else np.inf, int((records.last_event[rows] > events[0]).sum())
 
 
 def _gaps_around(records: Records, rows: Ints, times: Floats) -> tuple[Floats, Floats]:

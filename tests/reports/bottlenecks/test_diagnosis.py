@@ -153,6 +153,14 @@ def test_the_gpus_bounds(make):
     assert code(diagnosed(streaming(make), ModelFacts())) is None
 
 
+def test_a_split_needs_the_cache_that_its_tokens_take(make):
+    series, rows = gauges(running=2, waiting=30, kv_usage=0.99), in_rounds(make, 8)
+    members = [MemberSamples(role=role, series=series) for role in ("prefill", "decode")]
+    server = on_h100(cache=2400, max_running=256)
+    one, split = (make.cell(rows, label="vllm", server=server, series=series, members=m) for m in ([], members))
+    assert "16.0 times the cache" in one.bottleneck.remedy and "2.0 times the cache" in split.bottleneck.remedy
+
+
 def stalled(make, stall_s):
     """A prompt comes every half second, and holds up the one long reply."""
     gaps = np.tile([stall_s + 0.01, *[0.01] * round((0.49 - stall_s) / 0.01)], 8)
@@ -165,6 +173,12 @@ def test_uneven_steps_beside_a_queue_are_not_prefill(make):
     rows = [make.row(0, events=index + 0.01 + np.cumsum(gaps) * 0.99, tokens=30) for index in range(4)]
     cell = make.cell(rows)
     assert code(cell) is None and cell.time_split.prefill < 0.1
+
+
+def test_prefill_is_seen_where_every_step_but_the_last_holds_a_prompt(make):
+    rows = [make.row(0, events=[0.2 * n, 0.2 * n + (0.2 if n < 12 else 0.005)], tokens=2) for n in range(1, 13)]
+    cell = make.cell(rows)
+    assert code(cell) == "prefill" and cell.time_split.prefill > 0.9
 
 
 def test_prefill_is_told_from_queueing_by_the_stalls(make):
