@@ -60,8 +60,16 @@ class _Engine:
         return self.trial.server.answers_form, len(self.answers)
 
     def similarity(self, other: "_Engine") -> float:
-        task = self.trial.cell.task
-        return batch_similarity(task, self.answers, other.answers) if task else similarity(self.answers, other.answers)
+        if task := self.trial.cell.task:
+            return batch_similarity(task, self.answers, other.answers)
+        return similarity(self._as_far_as(other), other._as_far_as(self))
+
+    def _as_far_as(self, other: "_Engine") -> list[str]:
+        """What an engine was forced to write past the end of an answer is not held against one that may stop there."""
+        if self.trial.natural_lengths or not other.trial.natural_lengths:
+            return self.answers
+        pairs = zip(self.answers, other.answers, strict=True)
+        return [ours.lstrip()[: len(theirs.lstrip()) or None] for ours, theirs in pairs]
 
     @property
     def agrees_from(self) -> float:

@@ -43,12 +43,13 @@ def test_an_engine_that_disobeys_the_length_is_invalid_and_one_that_declines_it_
     assert "wrong_output_length" in harness.codes(cells["disobeys"])
     assert cells["rejects"]["valid"] and cells["rejects"]["tokens"]["output"] == 4 * 3
     assert {"ignore_eos_rejected", "unequal_work"} <= harness.codes(cells["rejects"], "warnings")
+    assert not any(each["stands_out"] for each in harness.results["agreement"])
 
 
-def test_ignore_eos_that_breaks_a_model_is_named_and_can_be_turned_off(harness, sim):
+def test_ignore_eos_that_breaks_a_model_is_named_and_left_out(harness, sim):
     url = sim("--quirk fails-on-ignore-eos --eos-after 3")
-    assert "--no-ignore-eos" in harness.run(f"--url {url} {SHORT}", status=1)
-    harness.run(f"--url {url} {SHORT} --no-ignore-eos")
+    assert "--no-ignore-eos" in harness.run(f"--url {url} {SHORT}")
+    assert "ignore_eos_rejected" in harness.codes(harness.cells[0], "warnings")
     assert harness.cells[0]["tokens"]["output"] == 4 * 3
 
 
