@@ -32,8 +32,9 @@ nightly: $(RUN_NEEDS)
 		[ $$status -gt 1 ] || $(BIN)/harness history --out "$$OUT" "$$@" || exit; exit $$status
 
 # Two files at a time, as most tests wait on servers. More would disturb those that check a clock. ARGS=-n0 is serial.
+# ARGS='-m slow' runs the longest tests, which are otherwise left out.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -47,6 +47,7 @@ def complete(running, prompt, tokens, extra):
 
 
 @pytest.mark.parametrize("name", ["transformers", "llamacpp", "vllm", "sglang"])
+@pytest.mark.slow
 def test_a_real_engine_answers_and_can_be_held_to_a_length(name, tmp_path):
     gguf = os.environ.get("HARNESS_TEST_GGUF")  # MODEL, converted
     engine = require(name, **({"gguf": gguf} if name == "llamacpp" and gguf else {}))

@@ -190,6 +190,7 @@ def test_ngram_guesses(tokens, expected):
     assert continuation(array("i", tokens), 3) == expected
 
 
+@pytest.mark.slow
 def test_smollm2_drafts_for_its_larger_sibling(smollm2, generate):
     try:
         folder = find_model("HuggingFaceTB/SmolLM2-360M-Instruct", with_weights=True)

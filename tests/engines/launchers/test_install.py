@@ -33,6 +33,7 @@ def pin(nothing_installed, tmp_path, monkeypatch):
     return use
 
 
+@pytest.mark.slow
 def test_an_installed_engine_is_found_and_survives_a_failed_upgrade(pin, engine, nothing_installed, tmp_path):
     pin()
     said = []

@@ -116,6 +116,7 @@ def test_serve_keeps_the_in_tree_engine_up_until_it_is_stopped(harness):
         assert probe.connect_ex(("127.0.0.1", port)) != 0
 
 
+@pytest.mark.slow
 def test_a_release_that_answers_garbage_fails_the_gate_in_both_forms(harness, sim):
     old, new = sim("--reply 'Paris four oxygen Wednesday'"), sim("--reply garbage")
     flags = "--data in_out_16_4 --requests 2 --warmup 0"
@@ -127,6 +128,7 @@ def test_a_release_that_answers_garbage_fails_the_gate_in_both_forms(harness, si
     assert "'old', 'new'" in harness.call("compare", "both", "--base", "old", status=2)
 
 
+@pytest.mark.slow
 def test_the_gate_commands_exit_1_on_a_slowdown_and_on_a_broken_night(harness, sim):
     flags = "--data in_out_16_4 --requests 3 --warmup 0 --repeats 3"
     harness.run(f"--url e={sim('--ttft-ms 20')} {flags} --out fast")

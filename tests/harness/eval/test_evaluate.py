@@ -59,6 +59,7 @@ def lines(*paths):
     return [json.loads(line) for path in sorted(paths) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_llmeng_scores_as_the_transformers_back_end_does(monkeypatch, request):
     torch = pytest.importorskip("torch")
     from lm_eval.tasks import TaskManager
@@ -140,6 +141,7 @@ def test_prompts_are_cut_to_the_context_and_the_score_says_so():
     assert any(each.code == "truncated" and each.message.startswith("2 prompts") for each in scored.warnings)
 
 
+@pytest.mark.slow
 def test_a_score_says_which_settings_it_did_not_test(tmp_path):
     torch = pytest.importorskip("torch")
     from transformers import AutoConfig, AutoModelForCausalLM

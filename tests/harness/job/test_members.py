@@ -49,6 +49,7 @@ def test_a_router_changes_no_work_and_cache_aware_finds_the_prefixes(harness):
     assert "Each member" in (harness.folder / "results/results.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_strict_tool_and_the_users_own_field_reach_the_members(harness):
     tool = {"type": "function", "function": {"name": "f", "strict": True, "parameters": {"type": "object"}}}
     row = {"messages": [{"role": "user", "content": "Call it."}], "tools": [tool], "max_tokens": 4}

@@ -26,6 +26,7 @@ def cached_tokens(url):
         ]
 
 
+@pytest.mark.slow
 def test_a_live_server_keeps_its_cache_and_sees_no_prompt_twice_even_with_one_seed(harness, sim):
     url = sim(CACHING)
     cached_tokens(url)

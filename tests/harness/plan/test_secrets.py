@@ -41,6 +41,7 @@ def everything_in(folder):
     return b"".join(texts).decode(errors="replace") + str(files)
 
 
+@pytest.mark.slow
 def test_no_file_or_output_holds_a_secret_and_resume_notices_a_change(harness):
     (harness.folder / "echo.sh").write_text(f'echo "$@" "$ODD"\nexec {harness.sim_command().replace("{port}", "$1")}')
     words = ["--command", "sh echo.sh {port} --db postgres://u:sword/fish@host --odd 48151623"]

@@ -23,6 +23,7 @@ def alive(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.slow
 def test_a_signal_costs_one_cell_and_leaves_no_process(harness, number):
     command = ["--command", harness.sim_command("--orphan orphan.pid" if number == signal.SIGKILL else "")]
     with harness.start(THREE_CELLS, *command) as process:
@@ -56,6 +57,7 @@ def test_an_interrupt_that_lands_in_a_finalizer_is_not_lost():
         time.sleep(10)
 
 
+@pytest.mark.slow
 def test_resume_refuses_a_run_that_has_changed(harness, sim):
     url = sim("--version 1")
     flags = "--data in_out_16_4 --requests 2"
@@ -119,6 +121,7 @@ def test_two_runs_share_a_folder(harness, sim):
     assert harness.results["run"]["id"] in (harness.folder / "results/results.html").read_text()
 
 
+@pytest.mark.slow
 def test_keys_reach_no_log_result_or_report(harness, sim):
     right, wrong, other = "right-0123456789", "wrong-0123456789", "other-0123456789"
     url = sim("--api-key-env K", env={"K": right})

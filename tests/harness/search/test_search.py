@@ -85,6 +85,7 @@ def test_engines_of_different_speeds_share_their_sweep_points():
     assert sweep_rates(5, 5.1) == [2, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_bracket_holds_the_known_capacity_of_a_simulated_engine(harness, sim):
     url = sim("--slots 4 --ttft-ms 200 --itl-ms 0")  # four requests every 200 ms
     harness.run(f"--url {url} --data in_out_16_2 --rate-type capacity --requests 32 --slo ttft.p90<350ms")

@@ -4,6 +4,8 @@ import json
 import signal
 import subprocess
 
+import pytest
+
 from harness.suite.file import read_suite
 
 LOAD = ["--requests", "3", "--warmup", "0", "--repeats", "2"]
@@ -18,6 +20,7 @@ def logs(harness):
     return set(harness.folder.glob("results/runs/*/**/logs/*.log"))
 
 
+@pytest.mark.slow
 def test_a_tuning_that_is_killed_resumes_and_confirms_its_gain(harness):
     tune = words(
         harness, "--itl-ms {itl}", "--space", "itl=20,broken-s3cr3t,1", "--tag", "best", "--data", "in_out_16_24"
@@ -52,6 +55,7 @@ def test_a_tuning_that_is_killed_resumes_and_confirms_its_gain(harness):
     assert "s3cr3t" not in output and not [path for path in files if b"s3cr3t" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_setting_that_plainly_loses_is_ended_early(harness):
     load = ["--data", "in_out_16_200", "--repeats", "1"]
     harness.call(*words(harness, "--itl-ms {itl}", "--space", "itl=1,20", *load))

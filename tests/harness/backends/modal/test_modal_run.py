@@ -81,6 +81,7 @@ def test_a_preempted_job_keeps_its_finished_cells_and_a_resumed_one_skips_them(s
     assert [sandbox.running() for sandbox in standin.sandboxes] == [False, False]
 
 
+@pytest.mark.slow
 def test_failing_jobs_leave_the_others_alone(standin, harness, tmp_path):
     commands = {
         "sound": SIM,

@@ -5,6 +5,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from harness.plan.planner import make_plan
 from harness.suite.spec import Entry, Suite
 
@@ -13,6 +15,7 @@ def script(flags):
     return f'exec {shlex.quote(sys.executable)} -P -m engines.sim --port "$1" {flags}\n'
 
 
+@pytest.mark.slow
 def test_a_bisection_that_is_killed_resumes_and_names_the_commit(harness, new_repo):
     repo = new_repo()
     repo.commit("fast", serve=script("--ttft-ms 5"))
