@@ -35,6 +35,13 @@ def test_version_1_cells_keep_their_ids(folder):
         assert [cell_id(msgspec.convert(cell, kind)) for cell in stored] == [cell["id"] for cell in stored]
 
 
+@pytest.mark.parametrize("folder", sorted(REFERENCE.iterdir()), ids=lambda folder: folder.name)
+def test_a_published_run_points_to_no_records_outside_its_folder(folder):
+    cells = json.loads((folder / "results.json").read_text())["cells"]
+    paths = [Path(repeat["records"]) for cell in cells for repeat in cell["repeats"] if repeat.get("records")]
+    assert not [path for path in paths if path.is_absolute() or ".." in path.parts]
+
+
 def test_version_1_trials_keep_their_file_names():
     trials = {path.stem: read_header(path) for path in STORED.rglob("*.npz")}
     assert trials and list(trials) == [f"{cell_id(trial.cell)}-{trial.repeat}" for trial in trials.values()]
