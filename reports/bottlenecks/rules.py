@@ -143,6 +143,9 @@ def prefill(signs: Signs) -> str | None:
     # Without gauges, a URL's wait for a first token may be the network's, or that of a queue behind other clients.
     if signs.trial.server.on == "url" and not len(signs.gauges.times):
         return None
+    # With too few samples to show a queue, the wait may as well be for a place in the batch.
+    if len(signs.gauges.times) < LEAST_SAMPLES and signs.most_open > (signs.batch_cap or np.inf):
+        return None
     if (signs.gpu_idle or 0) >= IDLE_GPU or phases.open_share < 1 - IDLE_ENGINE:
         return None
     if (uncached := signs.prompt_tokens - signs.cached_tokens) < SHORT_PROMPT:

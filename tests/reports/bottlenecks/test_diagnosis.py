@@ -179,6 +179,8 @@ def test_prefill_is_seen_where_every_step_but_the_last_holds_a_prompt(make):
     rows = [make.row(0, events=[0.2 * n, 0.2 * n + (0.2 if n < 12 else 0.005)], tokens=2) for n in range(1, 13)]
     cell = make.cell(rows)
     assert code(cell) == "prefill" and cell.time_split.prefill > 0.9
+    assert code(make.cell(rows, server={"effective_settings": {"max_running": 12}})) == "prefill"
+    assert code(make.cell(rows, server={"effective_settings": {"max_running": 2}})) is None
 
 
 def test_prefill_is_told_from_queueing_by_the_stalls(make):
