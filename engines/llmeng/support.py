@@ -25,7 +25,6 @@ PACKED_HEAD_SIZES = (32, 64, 128)
 CLASHES = [
     (SHARED_GPU, NCCL),  # NCCL refuses ranks on one GPU.
     (SHARED_GPU, NODES),
-    (PEER, NODES),
     (SPECULATION, HYBRID),  # A wrong guess cannot be taken out of a recurrent state.
     (PARALLEL, HYBRID),
     *((AWQ, other) for other in (EXPERTS, HYBRID)),

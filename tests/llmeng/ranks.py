@@ -1,6 +1,7 @@
 """What the tests of several ranks share, on CPUs and on a GPU: tiny checkpoints, real servers, and the comparison."""
 
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -81,6 +82,20 @@ def eventually(condition, seconds):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def in_forks(run, ranks):
+    processes = [multiprocessing.get_context("fork").Process(target=run, args=[n], daemon=True) for n in range(ranks)]
+    for process in processes:
+        process.start()
+    try:
+        eventually(
+            lambda: any(each.exitcode for each in processes) or not any(each.is_alive() for each in processes), 200
+        )
+        assert [process.exitcode for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Tensor parallelism on gloo, with real processes on loopback."""
 
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -38,6 +37,7 @@ from tests.llmeng.ranks import (
     errors_against_one_rank,
     eventually,
     free_port,
+    in_forks,
     save,
 )
 
@@ -115,7 +115,7 @@ def test_the_shards_make_up_the_model(tmp_path, ranks):
         ("--tensor-parallel 2 --quantization awq --dummy-weights", "into whole groups of 32; use 1$"),
         ("--share-gpu", "needs several ranks"),
         ("--tensor-parallel 2 --share-gpu --all-reduce nccl", "not supported together"),
-        ("--tensor-parallel 2 --nnodes 2 --all-reduce peer", "not supported together"),
+        ("--tensor-parallel 2 --nnodes 2 --share-gpu", "not supported together"),
         ("--tensor-parallel 2 --all-reduce peer --device cpu", "need a CUDA device"),
         ("--nnodes 2", "a multiple of --nnodes"),
         ("--tensor-parallel 2 --nnodes 2 --node-rank 2", "--node-rank from 0"),
@@ -159,7 +159,7 @@ def test_sums_through_peer_memory_between_two_processes(tmp_path, triton_ops, mo
     def run(rank):
         torch.set_num_threads(1)
         distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
-        own = choice.connect_checked(5, 128, norm := torch.ones(128))
+        own = choice.connect_checked(peer_memory.PeerMemory, 5, 128, norm := torch.ones(128))
         assert all(each[3] > 0 for each in choice.time_both(own, norm, "gloo", graphs=False).values())
         own.gathers = True
         monkeypatch.setattr(runners, "choose_all_reduce", lambda settings, _: (settings, own))
@@ -175,20 +175,10 @@ def test_sums_through_peer_memory_between_two_processes(tmp_path, triton_ops, mo
                 leader.Leader(runner, SimpleNamespace(peers={}), 0).launch(steps[1][:1])()
         distributed.barrier()
         with pytest.raises(StartError, match="differs from gloo's"):  # Both have been told.
-            choice.connect_checked(5, 128, norm)
+            choice.connect_checked(peer_memory.PeerMemory, 5, 128, norm)
 
     expected = [logits(folder)[1] for folder in folders]
-    processes = [multiprocessing.get_context("fork").Process(target=run, args=[rank], daemon=True) for rank in (0, 1)]
-    for process in processes:
-        process.start()
-    try:
-        eventually(
-            lambda: any(each.exitcode for each in processes) or not any(each.is_alive() for each in processes), 200
-        )
-        assert [process.exitcode for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    in_forks(run, 2)
 
 
 def test_the_choice_and_its_times_reach_the_results():

@@ -12,8 +12,10 @@ from torch.nn import functional
 
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.model.inputs import LARGEST_GRAPH
+from engines.llmeng.parallel.nvshmem import Inboxes
 from engines.llmeng.parallel.peer_memory import PeerMemory
 from engines.llmeng.parallel.shards import least
+from engines.llmeng.parallel.trial import in_trial
 from engines.llmeng.settings import Settings, StartError
 
 SIZES = (1, 4, 16, 64, 128)  # tokens; longer steps stay with NCCL
@@ -24,29 +26,57 @@ def choose_all_reduce(settings: Settings, models: list[ModelConfig]) -> tuple[Se
     """Every rank calls it, and gets the same answer. The first model's sums are timed."""
     library = distributed.get_backend()
     without = replace(settings, all_reduce=library)
-    if settings.device == "cpu" or settings.nnodes > 1 or settings.all_reduce == "nccl":
+    if settings.device == "cpu" or settings.all_reduce == "nccl":
         return without, None
-    norm = torch.ones(models[0].hidden, dtype=getattr(torch, settings.dtype), device=settings.device)
+    widths = models[0].hidden, max(each.hidden for each in models)
+    peers: PeerMemory | None
     try:
-        peers = connect_checked(LARGEST_GRAPH if settings.share_gpu else SIZES[-1], max(m.hidden for m in models), norm)
+        if settings.nnodes == 1:
+            peers = _connect(settings, *widths)
+            settings = _compare(settings, peers, widths[0])
+        else:  # NVSHMEM ends or hangs a process in which it cannot start, and can never be unloaded.
+            settings = in_trial(partial(_connect_and_compare, settings, *widths), settings.device, "NVSHMEM")
+            peers = _connect(settings, *widths) if settings.peer_tokens else None
     except StartError as error:
-        if settings.all_reduce == "peer" or settings.share_gpu:
+        if settings.share_gpu or settings.all_reduce == "peer":
             raise StartError(f"{error}; give each rank a GPU, and use --all-reduce nccl") from error
         _say(f"using NCCL, as {error}")
         return without, None
 
-    times = time_both(peers, norm, library, graphs=not (settings.eager or settings.share_gpu))
-    if settings.share_gpu:  # NCCL refuses such ranks, and a graph cannot hold gloo's collectives.
-        peers.gathers = True
-    elif settings.all_reduce == "auto":
-        peers.tokens = faster_up_to(times["peer"], times[library])
+    times = settings.all_reduce_us
     for tokens, own in times["peer"].items():
         _say(f"all-reduce and norm of {tokens} tokens: {times[library][tokens]} µs by {library}, {own} µs by peer")
-    _say(f"steps of up to {peers.tokens} tokens use peer memory" if peers.tokens else "every step uses NCCL")
-    chosen = "peer" if peers.tokens else library
-    return replace(
-        settings, all_reduce=chosen, peer_tokens=peers.tokens, all_reduce_us=times
-    ), peers if peers.tokens else None
+    if not peers or not settings.peer_tokens:
+        _say("every step uses NCCL")
+        return replace(settings, all_reduce=library), None
+    _say(f"steps of up to {settings.peer_tokens} tokens use {'NVSHMEM' if settings.nnodes > 1 else 'peer memory'}")
+    peers.tokens = settings.peer_tokens
+    peers.gathers = settings.share_gpu  # NCCL refuses such ranks, and a graph cannot hold gloo's collectives.
+    return replace(settings, all_reduce="peer"), peers
+
+
+def _connect(settings: Settings, width: int, widest: int) -> PeerMemory:
+    rows = LARGEST_GRAPH if settings.share_gpu else SIZES[-1]
+    return connect_checked(Inboxes if settings.nnodes > 1 else PeerMemory, rows, widest, _norm(settings, width))
+
+
+def _compare(settings: Settings, peers: PeerMemory, width: int) -> Settings:
+    """With the times, and the `peer_tokens` that follow from them."""
+    library = distributed.get_backend()
+    times = time_both(peers, _norm(settings, width), library, graphs=not (settings.eager or settings.share_gpu))
+    if not least(int(not peers.late), settings.device):  # A rank that has stopped waiting would seem fast.
+        raise StartError("a wait for another rank failed while peer memory was timed")
+    forced = settings.all_reduce == "peer" or settings.share_gpu
+    tokens = peers.rows if forced else faster_up_to(times["peer"], times[library])
+    return replace(settings, peer_tokens=tokens, all_reduce_us=times)
+
+
+def _connect_and_compare(settings: Settings, width: int, widest: int) -> Settings:
+    return _compare(settings, _connect(settings, width, widest), width)
+
+
+def _norm(settings: Settings, width: int) -> Tensor:
+    return torch.ones(width, dtype=getattr(torch, settings.dtype), device=settings.device)
 
 
 def faster_up_to(peer: dict[int, float], library: dict[int, float]) -> int:
@@ -55,14 +85,14 @@ def faster_up_to(peer: dict[int, float], library: dict[int, float]) -> int:
     return max((tokens for tokens in peer if tokens < lost), default=0)
 
 
-def connect_checked(rows: int, width: int, norm: Tensor) -> PeerMemory:
+def connect_checked(kind: type[PeerMemory], rows: int, width: int, norm: Tensor) -> PeerMemory:
     """Raises at every rank, or at none."""
     device, peers, problem = norm.device.type, None, "another rank failed"
-    if not least(int(_reaches_its_peers(device)), device):
+    if kind is PeerMemory and not least(int(_reaches_its_peers(device)), device):
         raise StartError("these GPUs cannot reach each other's memory")
     try:
-        peers = PeerMemory.connect(rows, width, norm.dtype)
-    except (RuntimeError, ImportError) as error:
+        peers = kind.connect(rows, width, norm.dtype)
+    except (RuntimeError, ImportError, OSError) as error:
         problem = str(error).strip().partition("\n")[0]
     if not least(int(peers is not None), device) or not peers:
         raise StartError(f"the GPUs could not map each other's memory ({problem})")

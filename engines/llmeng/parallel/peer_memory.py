@@ -48,18 +48,12 @@ class PeerMemory:
         self, partial: Tensor, residual: Tensor | None = None, norm: Tensor | None = None, eps: float = 0
     ) -> Tensor:
         """Of all ranks' `partial` and of `residual`, which is left holding it. The result has been through `norm`."""
-        from engines.llmeng.cuda.kernels import peers
-
         (tokens, width), out = partial.shape, torch.empty_like(partial)
         assert tokens <= self.rows
         assert width <= self._room
         if self.starting and not (partial.is_cuda and torch.cuda.is_current_stream_capturing()):
             distributed.barrier()
-        peers.all_reduce[(min(tokens, PROGRAMS),)](
-            out, residual, partial, norm, self._boxes, self._flags, self._turns, tokens, self.rank, self.patience,
-            eps, width, 1 << (width - 1).bit_length(), self.ranks, 1 << (self.ranks - 1).bit_length(),
-            self.rows, self._room, PROGRAMS, num_warps=8, num_stages=1,
-        )  # fmt: skip
+        self._launch(out, partial, residual, norm, eps)
         return out
 
     def gather(self, part: Tensor) -> Tensor:
@@ -69,6 +63,19 @@ class PeerMemory:
         lines.view(-1)[:size].view(self.ranks, *part.shape)[self.rank] = part
         sums = [self.sum(each) for each in torch.split(lines, self.rows)]
         return torch.cat(sums).view(-1)[:size].view(-1, *part.shape)
+
+    def spread_late(self) -> None:
+        """Called after a step's last sum. Here the kernel has already told every rank."""
+
+    def _launch(self, out: Tensor, partial: Tensor, residual: Tensor | None, norm: Tensor | None, eps: float) -> None:
+        from engines.llmeng.cuda.kernels import peers
+
+        tokens, width = partial.shape
+        peers.all_reduce[(min(tokens, PROGRAMS),)](
+            out, residual, partial, norm, self._boxes, self._flags, self._turns, tokens, self.rank, self.patience,
+            eps, width, 1 << (width - 1).bit_length(), self.ranks, 1 << (self.ranks - 1).bit_length(),
+            self.rows, self._room, PROGRAMS, num_warps=8, num_stages=1,
+        )  # fmt: skip
 
 
 def map_everywhere(size: int, dtype: torch.dtype) -> list[Tensor]:

@@ -113,6 +113,8 @@ class ShardedProducts(Products):
 
     def logits(self, x: Tensor, head: Tensor, out: Tensor) -> Tensor:
         ranks, count, vocab = distributed.get_world_size(), len(head), self.config.vocab
+        if self.peers:
+            self.peers.spread_late()
         if self.peers and self.peers.gathers:
             parts = self.peers.gather(functional.linear(x, head))
         else:
