@@ -3,29 +3,21 @@
 from msgspec import structs
 
 from engines.headers import overlaid
-from engines.launchers.url import is_azure, url_parts
-from engines.spec import Engine, EngineError
+from engines.launchers.url import is_azure
+from engines.spec import Engine
 from harness.errors import InputError
-from harness.loadgen.protocols import DEFAULT_APIS, PROTOCOLS, protocol_for, task_of
+from harness.loadgen.protocols import PROTOCOLS, protocol_for, task_of
+from harness.suite.apis import api_of, route_in
 from harness.suite.spec import Suite
 from harness.suite.validate import nearest
 from reports.metrics.slo import parse_slo
 
-_MODELS_ROUTE = "/models"
 _OF_THE_WORKLOAD = {"model", "prompt", "messages", "input", "query", "documents", "stream"}
 _OF_THE_WORKLOAD |= {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
 def with_api(engine: Engine, suite: Suite) -> Engine:
-    """A server's own setting comes first, then --api, then the route that its URL names."""
-    try:
-        parts = url_parts(engine.url) if engine.url else None
-    except EngineError:
-        return engine  # its launcher says what is wrong
-    routes = {each.route: each.name for each in PROTOCOLS.values()}
-    named = (route for route in (*routes, _MODELS_ROUTE) if parts and parts.path.rstrip("/").endswith(route))
-    route = max(named, key=len, default="")
-    api = engine.settings.get("api") or suite.api or (None if routes.get(route) in DEFAULT_APIS else routes.get(route))
+    api = api_of(engine.settings.get("api"), engine.url, suite)
     if api is not None and str(api) not in PROTOCOLS:
         raise InputError(
             f"The api of {engine.label} cannot be {api!r}.{nearest(str(api), PROTOCOLS)} Use: {', '.join(PROTOCOLS)}."
@@ -40,7 +32,7 @@ def with_api(engine: Engine, suite: Suite) -> Engine:
         protocol_for(api, "text").headers(key),
         engine.settings.get("headers", {}),
     )
-    return structs.replace(engine, api=api, route=route, headers=headers)
+    return structs.replace(engine, api=api, route=route_in(engine.url), headers=headers)
 
 
 def data_api(engines: list[Engine]) -> str | None:

@@ -1,7 +1,8 @@
 """Checks the metric by which a study compares its starts."""
 
 from harness.errors import InputError
-from harness.suite.loads import load_specs, task_in
+from harness.suite.apis import task_in
+from harness.suite.loads import load_specs
 from harness.suite.spec import Suite
 from harness.suite.validate import nearest
 from reports.analysis.objective import CAPACITY, OBJECTIVES

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from harness.errors import InputError
-from harness.loadgen.protocols import PROTOCOLS
+from harness.suite.apis import task_in
 from harness.suite.spec import MAX_OPEN_REQUESTS, MAX_REQUESTS, LoadOptions, LoadSpec, RateType, Suite
 from workloads.parse import parse_data
 from workloads.request import Load
@@ -64,14 +64,6 @@ def load_specs(suite: Suite, strict: bool = True) -> list[LoadSpec]:
         if strict and getattr(suite, key) and not any(spec.rate_type[0] in types for spec in specs):
             raise InputError(f"The suite's {key} applies to none of its loads. Add a {types[0]} load, or drop the key.")
     return specs
-
-
-def task_in(suite: Suite) -> str | None:
-    """Embeddings or reranking, if --api, a setting or a URL's route names one. A run cannot mix them."""
-    named = [suite.api, *(each.get("api") for each in (suite.settings, *(entry.settings for entry in suite.engines)))]
-    paths = [entry.url.partition("?")[0].rstrip("/") for entry in suite.engines if entry.url and not any(named)]
-    asked = (each for each in PROTOCOLS.values() if each.name in named or any(p.endswith(each.route) for p in paths))
-    return next((each.task for each in asked if each.task), None)
 
 
 def inherited(load: LoadSpec, suite: Suite, name: str) -> Any:

@@ -21,7 +21,8 @@ from harness.studies.bisect.repository import Repository, open_repository
 from harness.studies.bisect.search import MOST_TURNS, Rules
 from harness.studies.objective import check_objective
 from harness.studies.study import entry_of
-from harness.suite.loads import load_specs, task_in
+from harness.suite.apis import task_in
+from harness.suite.loads import load_specs
 from harness.suite.spec import Suite
 from reports.analysis.objective import CAPACITY
 from reports.grouping import listed

@@ -13,7 +13,8 @@ from harness.plan.planner import Plan, make_plan
 from harness.plan.secret_digest import digest_of
 from harness.studies.objective import check_objective
 from harness.studies.tune.space import Space, is_layout_axis, spaces_of
-from harness.suite.loads import load_specs, task_in
+from harness.suite.apis import task_in
+from harness.suite.loads import load_specs
 from harness.suite.spec import Entry, Suite
 from reports.analysis.objective import CAPACITY
 from reports.analysis.ranking.standings import unknown_baseline

@@ -153,9 +153,17 @@ def test_a_dry_run_estimates_a_files_tokens_without_a_tokenizer(harness):
     assert "a: about 3,000 tokens" in harness.call("run", *flags.split(), "--dry-run")
 
 
-@pytest.mark.parametrize("server", ["--url a=localhost:1/v1/embeddings", "--url a=localhost:1 --set api=embeddings"])
-def test_batches_are_the_default_data_however_the_api_is_named(harness, server):
-    assert "cell: input=128:batch=16" in harness.run(f"{server} --model m --dry-run")
+@pytest.mark.parametrize(
+    ("server", "data"),
+    [
+        ("/v1/embeddings", "input=128:batch=16"),
+        (" --set api=embeddings", "input=128:batch=16"),
+        (" --set api=embeddings --set api=embeddings", "input=128:batch=16"),
+        (" --api embeddings --set a.api=chat", "in_out_128_1024"),
+    ],
+)
+def test_the_default_data_suits_the_api_however_that_is_named(harness, server, data):
+    assert f"cell: {data}" in harness.run(f"--url a=localhost:1{server} --model m --dry-run")
 
 
 def test_azure_gets_its_header_and_query_and_need_not_list_the_deployment(harness, sim):
