@@ -1,7 +1,6 @@
 """Makes every way of ending a run behave as Ctrl-C does."""
 
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -18,14 +17,25 @@ def interruptible() -> Iterator[None]:
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) == signal.SIG_DFL:
                     stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-            stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
-            sys.unraisablehook = functools.partial(interrupt_again, sys.unraisablehook)
+            stack.enter_context(sent_again_if_lost(signal.SIGTERM, KeyboardInterrupt))
         yield
 
 
-def interrupt_again(report: Callable[[Any], object], lost: Any) -> None:
-    """Python drops an interrupt that lands in a finalizer, and the run would go on."""
-    if lost.exc_type is KeyboardInterrupt:
-        threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGTERM)).start()
-    else:
-        report(lost)
+@contextlib.contextmanager
+def sent_again_if_lost(
+    number: signal.Signals, raises: type[BaseException], rearm: Callable[[], object] = lambda: None
+) -> Iterator[None]:
+    """Python drops what a signal's handler raises if it lands in a finalizer, and the run would go on."""
+
+    def send_again(lost: Any) -> None:
+        if lost.exc_type is raises:
+            rearm()
+            threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+        else:
+            report(lost)
+
+    report, sys.unraisablehook = sys.unraisablehook, send_again
+    try:
+        yield
+    finally:
+        sys.unraisablehook = report

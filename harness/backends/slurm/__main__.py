@@ -6,11 +6,8 @@ python -P -m harness.backends.slurm SUBMISSION_FOLDER
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
@@ -18,7 +15,7 @@ from engines.launchers.slurm import allocation
 from harness.backends.slurm.submission import Submission, take_job
 from harness.errors import InputError
 from harness.host.machine import check_gpus, devices, visible_gpus
-from harness.interrupts import interruptible
+from harness.interrupts import interruptible, sent_again_if_lost
 from harness.job.execute import run_job
 from harness.job.failures import store_failure
 from harness.job.spec import FAILURE_STORED, Event, Job
@@ -54,22 +51,17 @@ def run_unpaused(job: Job, submission: Submission) -> bool:
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)
         raise Suspended
 
-    def suspend_again(lost: Any, report: Callable[[Any], object] = sys.unraisablehook) -> None:
-        """Python drops an exception that lands in a finalizer."""
-        if lost.exc_type is Suspended:
-            signal.signal(signal.SIGTSTP, suspend)
-            threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGTSTP)).start()
-        else:
-            report(lost)
+    def arm() -> None:
+        signal.signal(signal.SIGTSTP, suspend)
 
-    sys.unraisablehook = suspend_again
-    while True:
-        try:
-            signal.signal(signal.SIGTSTP, suspend)
-            return run_job(job, submission.run_folder, submission.report)
-        except Suspended:
-            time.sleep(SUSPENSION_S)
-            submission.report(Event(kind="notice", text="It was suspended, so its trial in progress begins again."))
+    with sent_again_if_lost(signal.SIGTSTP, Suspended, arm):
+        while True:
+            try:
+                arm()
+                return run_job(job, submission.run_folder, submission.report)
+            except Suspended:
+                time.sleep(SUSPENSION_S)
+                submission.report(Event(kind="notice", text="It was suspended, so its trial in progress begins again."))
 
 
 def on_granted_gpus(job: Job) -> Job:
