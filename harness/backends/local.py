@@ -10,7 +10,7 @@ from pathlib import Path
 
 from engines.deployment.layout import copies_of_weights
 from engines.launchers import launcher_for
-from engines.server import wait_healthy
+from engines.server.health import wait_healthy
 from engines.settings import draft_model, levelled
 from engines.spec import Availability, Engine, EngineError
 from harness.backends.parallel import run_on_disjoint_gpus

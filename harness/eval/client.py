@@ -20,9 +20,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from requests.adapters import HTTPAdapter, Retry
 from tokenizers import Tokenizer
 
-from engines.http import bounded
 from engines.redact import redact
-from engines.server import authorities, sent_headers, server_facts
+from engines.server.ask import authorities, sent_headers
+from engines.server.facts import server_facts
+from engines.server.reply_limit import bounded
 from engines.spec import EngineError
 from harness.job.server import ReadyServer
 

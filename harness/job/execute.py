@@ -9,7 +9,7 @@ from typing import NoReturn
 from msgspec import structs
 
 from engines.redact import redact_settings
-from engines.server import flush_cache
+from engines.server.flush import flush_cache
 from engines.settings import asks_for_flush
 from engines.spec import EngineError
 from harness.errors import InputError

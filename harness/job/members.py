@@ -9,7 +9,8 @@ from msgspec import structs
 from engines.deployment.choice import objection, refusal
 from engines.launchers.routed import RoutedServer
 from engines.launchers.spec import Running
-from engines.server import metrics_of_members, read_metrics, server_dialect
+from engines.server.metrics import metrics_of_members, read_metrics
+from engines.server.models import server_dialect
 from engines.spec import EngineError
 from harness.job.monitor import as_series
 from harness.job.probe import Route, send_until_ready

@@ -10,7 +10,11 @@ from pathlib import Path
 from engines.catalog import plugin_of
 from engines.launchers.spec import Running
 from engines.redact import redact_settings
-from engines.server import key_remedy, read_metrics, server_dialect, server_facts, wait_healthy
+from engines.server.ask import key_remedy
+from engines.server.facts import server_facts
+from engines.server.health import wait_healthy
+from engines.server.metrics import read_metrics
+from engines.server.models import server_dialect
 from engines.spec import Dialect, EngineError
 from harness.errors import InputError
 from harness.host import hub

@@ -8,7 +8,8 @@ from msgspec import structs
 
 from engines.launchers import launcher_for
 from engines.redact import redact
-from engines.server import details_since, server_dialect, server_facts
+from engines.server.facts import details_since, server_facts
+from engines.server.models import server_dialect
 from engines.spec import Engine
 from harness.host.machine import now, this_machine
 from harness.job.cpu_use import CpuUse

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from engines.headers import variables_in
 from engines.launchers.url import host_and_port
-from engines.server import sent_headers
+from engines.server.ask import sent_headers
 from engines.spec import Engine
 from harness.errors import InputError
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec import structs
 
 from engines.launchers import launcher_for
-from engines.server import server_facts, wait_healthy
+from engines.server.facts import server_facts
+from engines.server.health import wait_healthy
 from engines.spec import Engine
 from harness.job.served_model import served_model
 from harness.plan.candidates import Candidate

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from engines import catalog, server
+from engines import catalog
 from engines.launchers import launcher_for
+from engines.server.health import wait_healthy
 from engines.spec import EngineError
 
 
@@ -158,7 +159,7 @@ def test_the_documented_plug_in_runs(engine, tmp_path, monkeypatch, caplog, requ
 
     asked = engine(name, {"venv": str(tmp_path), "max_running": 3})
     with launcher_for(asked).start(tmp_path / "log") as running:
-        server.wait_healthy(running, 60)
+        wait_healthy(running, 60)
         assert running.effective == {"max_running": 3, "step_ms": 10}
     assert "no_such_module" in caplog.text
     with pytest.raises(EngineError, match="cannot honour eager"):

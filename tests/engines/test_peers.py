@@ -8,8 +8,11 @@ from contextlib import contextmanager
 import pytest
 import requests
 
-from engines import server
 from engines.launchers import launcher_for
+from engines.server.facts import server_facts
+from engines.server.flush import flush_cache
+from engines.server.health import wait_healthy
+from engines.server.metrics import read_metrics
 from engines.spec import Engine
 
 pytestmark = [pytest.mark.peer, pytest.mark.timeout(1500)]
@@ -30,7 +33,7 @@ def require(name, **settings):
 @contextmanager
 def serving(engine, folder):
     with launcher_for(engine).start(folder / f"{engine.name}.log") as running:
-        server.wait_healthy(running, 600)
+        wait_healthy(running, 600)
         yield running
 
 
@@ -58,8 +61,8 @@ def test_a_real_engine_answers_and_can_be_held_to_a_length(name, tmp_path):
         assert "Paris" in text
         assert natural["completion_tokens"] < 24
         assert (forced["prompt_tokens"], forced["completion_tokens"]) == (QUESTION_TOKENS, 24)
-        assert server.flush_cache(running) == (dialect.flush is not None)
-        assert ("running" in server.read_metrics(running)) == bool(dialect.metrics)
+        assert flush_cache(running) == (dialect.flush is not None)
+        assert ("running" in read_metrics(running)) == bool(dialect.metrics)
 
 
 def test_threaded_engines_give_a_single_vllms_greedy_tokens(tmp_path, eventually):
@@ -74,7 +77,7 @@ def test_threaded_engines_give_a_single_vllms_greedy_tokens(tmp_path, eventually
 
     with serving(threaded, tmp_path) as running:
         together = answers(running)
-        devices = server.server_facts(running).details["devices"]
+        devices = server_facts(running).details["devices"]
         with requests.Session() as session:
             session.trust_env = False
             url = f"{running.url}/v1/completions"
@@ -82,7 +85,7 @@ def test_threaded_engines_give_a_single_vllms_greedy_tokens(tmp_path, eventually
             session.post(
                 url, json={"prompt": "Go", "max_tokens": 5000, "ignore_eos": True, "stream": True}, stream=True
             ).close()
-        eventually(lambda: server.flush_cache(running))  # which it refuses until that request is dropped
+        eventually(lambda: flush_cache(running))  # which it refuses until that request is dropped
     assert all(device["requests"] > 0 for device in devices)
     assert sum(device["output_tokens"] for device in devices) == 24 * len(prompts)
     with serving(single, tmp_path) as running:

@@ -12,7 +12,7 @@ from engines.launchers import launcher_for
 from engines.launchers.managed import START_TIMEOUT_S
 from engines.launchers.nodes import Node, as_node, new_lines
 from engines.launchers.spec import Running
-from engines.server import wait_healthy
+from engines.server.health import wait_healthy
 from engines.spec import Engine, EngineError
 
 CONFIG_VARIABLE = "HARNESS_NODE_CONFIG"

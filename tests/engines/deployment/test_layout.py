@@ -5,7 +5,7 @@ import pytest
 
 from engines.launchers import launcher_for
 from engines.launchers.spec import Running
-from engines.server import metrics_of_members
+from engines.server.metrics import metrics_of_members
 from engines.spec import EngineError
 
 SIM = "serve --port {port}"

@@ -18,7 +18,7 @@ from engines.launchers import launcher_for
 from engines.launchers.docker import reaper
 from engines.launchers.docker.launcher import DockerLauncher
 from engines.launchers.spec import Exit
-from engines.server import wait_healthy
+from engines.server.health import wait_healthy
 from engines.spec import Adapter, Dialect, Engine, EngineError, Launch
 
 pytestmark = pytest.mark.docker

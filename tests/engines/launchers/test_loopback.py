@@ -16,7 +16,7 @@ from engines.spec import EngineError
 HARNESS = """
 import fcntl, socket, struct, sys
 from pathlib import Path
-from engines import server
+from engines.server.health import wait_healthy
 from engines.launchers.process.launcher import ProcessLauncher
 from engines.spec import Adapter, Dialect, Engine, EngineError, Launch
 
@@ -32,7 +32,7 @@ adapter = Adapter(name="e", version="1", launch=launch, dialect=Dialect(health="
 engine = Engine(name="e", label="e", model="m", settings={"venv": sys.argv[2]})
 with ProcessLauncher(engine, adapter).start(Path("log")) as running:
     try:
-        server.wait_healthy(running, 120)
+        wait_healthy(running, 120)
         print("ready")
     except EngineError as error:
         print(error, Path("log").read_text())

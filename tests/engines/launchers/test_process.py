@@ -10,9 +10,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from engines import server
 from engines.launchers import launcher_for
 from engines.launchers.resources import is_free
+from engines.server.health import wait_healthy
 from engines.spec import EngineError
 
 # Leaves an orphan in a session of its own that ignores SIGTERM, and writes both ids to the file in argv[1].
@@ -94,7 +94,7 @@ def test_an_early_exit_is_reported_with_its_status_and_cause(engine, tmp_path):
         launcher_for(asked).start(tmp_path / "log") as running,
         pytest.raises(EngineError, match=r"status 7.*ran out of memory"),
     ):
-        server.wait_healthy(running, 60)
+        wait_healthy(running, 60)
     assert (running.exited().code, running.exited().out_of_memory) == (7, True)
 
 
@@ -119,7 +119,7 @@ def test_a_stranger_that_takes_the_port_during_the_start_gets_no_request(engine,
         port = int(running.url.rsplit(":", 1)[1])
         with socket.create_server(("127.0.0.1", port)) as stranger:
             with pytest.raises(EngineError, match=f"Process {os.getpid()}, which is not"):
-                server.wait_healthy(running, 60)
+                wait_healthy(running, 60)
             with stranger.accept()[0] as connection:
                 assert connection.recv(1) == b""
 
@@ -130,7 +130,7 @@ def test_engines_started_from_threads_outlive_them_and_free_their_ports(engine, 
         with ThreadPoolExecutor(2) as threads:
             both = list(threads.map(lambda name: stack.enter_context(launcher_for(asked).start(tmp_path / name)), "ab"))
         for running in both:
-            server.wait_healthy(running, 60)
+            wait_healthy(running, 60)
     ports = {int(running.url.rsplit(":", 1)[1]) for running in both}
     assert len(ports) == 2 and all(map(is_free, ports))
 

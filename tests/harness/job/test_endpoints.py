@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from engines.redact import redact
-from engines.server import key_remedy
+from engines.server.ask import key_remedy
 from engines.spec import Engine
 from harness.job.budget import Budget
 from workloads.request import Request

@@ -8,7 +8,9 @@ import requests
 
 from engines.deployment.choice import SGLANG_CHAT_FIELDS
 from engines.launchers import launcher_for
-from engines.server import flush_cache, read_metrics, wait_healthy
+from engines.server.flush import flush_cache
+from engines.server.health import wait_healthy
+from engines.server.metrics import read_metrics
 from engines.spec import Engine, EngineError
 from harness.job.members import check_routable, prove_members
 from harness.job.probe import Route

@@ -4,8 +4,8 @@ import json
 import pytest
 import requests
 
-from engines import server
 from engines.launchers import launcher_for
+from engines.server.facts import server_facts
 from engines.spec import Engine
 from harness.job.served_model import ModelChoiceError, served_model
 
@@ -18,10 +18,10 @@ def chosen(monkeypatch, cards, model="", **settings):
         response.status_code, response.raw = 200, io.BytesIO(json.dumps({"data": cards}).encode())
         return response
 
-    monkeypatch.setattr(server, "_ask", reply)
+    monkeypatch.setattr(requests.Session, "request", reply)
     engine = Engine(name="url", label="mine", model=model, url="127.0.0.1:1", settings=settings)
     with launcher_for(engine).start(None) as running:
-        return served_model(engine, server.server_facts(running))
+        return served_model(engine, server_facts(running))
 
 
 @pytest.mark.parametrize(

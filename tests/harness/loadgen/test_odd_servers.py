@@ -9,7 +9,7 @@ import requests
 from msgspec import structs
 
 from engines.adapters import sglang
-from engines.http import bounded
+from engines.server.reply_limit import bounded
 from engines.spec import Dialect, EngineError
 from harness.job.probe import collect_answers, find_route
 from harness.loadgen.generate import send_one

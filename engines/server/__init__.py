@@ -1,0 +1,1 @@
+"""What the harness asks of a running server, other than to generate."""
