@@ -9,6 +9,7 @@ from reports.analysis.comparability import is_rankable
 from reports.analysis.ranking.caveats import UNEQUAL_PRECISION, finding_notes, with_precisions
 from reports.analysis.ranking.leads import Leaders
 from reports.analysis.ranking.standings import entrant, standings
+from reports.analysis.tuning import SUFFIX
 from reports.grouping import group_by, listed
 from reports.metrics.resources import device_of
 from reports.results import CellResult, Results, Standing, StandingRow
@@ -177,27 +178,37 @@ def _sentence(standings: Sequence[Standing]) -> str:
 
 
 def _clause(standing: Standing) -> _Clause:
-    first, baseline = standing.rows[0], baseline_of(standing)
+    first = standing.rows[0]
+    others = [_at_its_best(row, standing) for row in (baseline_of(standing), *standing.rows) if row is not first]
     what = standing.metric + (" per GPU" if standing.per_gpu else "")
+    rival = min(others, key=lambda row: _is_same_engine(row.label, first.label))
+    margin = f"{first.ratio / rival.ratio:.2f}x as fast as {name_of(rival, standing)}"
     if standing.verdict == "too close to call":
         close = [name_of(row, standing) for row in standing.rows if row is first or row.too_close]
         named = (
             f"{', '.join(close[:-1])} and {close[-1]}" if len(close) < 4 else f"{close[0]} and {len(close) - 1} others"
         )
-        beaten = first is not baseline and not baseline.too_close
-        margin = f", the first {first.ratio:.2f}x as fast as {name_of(baseline, standing)}" if beaten else ""
-        return _Clause(f"{named} are too close to call", f"in {what}{margin}")
-    others = (row for row in (baseline, *standing.rows) if row is not first)
-    rival = min(others, key=lambda row: _is_rerun(row.label, first.label))
-    margin = f"{first.ratio / rival.ratio:.2f}x as fast as {name_of(rival, standing)}"
+        beaten = first is not baseline_of(standing) and not rival.too_close
+        return _Clause(f"{named} are too close to call", f"in {what}" + f", the first {margin}" * beaten)
     margin += " at unequal precision" if first.precision != rival.precision else ""
     verb = "leads" if standing.verdict == "clear" else "is ahead"
     return _Clause(f"{name_of(first, standing)} {verb}", f"in {what}, {margin}")
 
 
-def _is_rerun(label: str, other: str) -> bool:
-    """Whether a merge told the two apart only by their runs. A lead over itself does not say who won."""
-    return label != other and split_label(label)[0] == split_label(other)[0]
+def _at_its_best(row: StandingRow, standing: Standing) -> StandingRow:
+    """The faster of an engine's defaults and its tuned setting, unless that is the leader."""
+    twins = (each for each in standing.rows[1:] if _untuned(each.label) == _untuned(row.label))
+    return max((row, *(each for each in twins if each.label != row.label)), key=lambda each: each.ratio)
+
+
+def _is_same_engine(label: str, other: str) -> bool:
+    """Whether only a tuning, or their runs in a merge, tell the two apart. A lead over itself does not say who won."""
+    return label != other and _untuned(label)[0] == _untuned(other)[0]
+
+
+def _untuned(label: str) -> tuple[str, str]:
+    name, run = split_label(label)
+    return name.removesuffix(SUFFIX), run
 
 
 def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]) -> list[Caveat]:

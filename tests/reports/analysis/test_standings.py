@@ -249,6 +249,22 @@ def test_in_a_merge_the_sentence_holds_the_leader_against_a_rival_and_not_its_ow
     assert "<h1>a and b on m</h1>" in render(merge([first, second]))
 
 
+@pytest.mark.parametrize(
+    ("speeds", "sentence"),
+    [
+        ((1, 2, 3, 4), "b-tuned leads in throughput, 2.00x as fast as a-tuned"),
+        ((2, 1, 3, 4), "b-tuned leads in throughput, 2.00x as fast as a,"),
+        ((1, 6, 2, 3), "a-tuned leads in throughput, 2.00x as fast as b-tuned"),
+        ((1, 2, 3.99, 4), "b-tuned and b are too close to call in throughput, the first 2.00x as fast as a-tuned"),
+        ((1, 2), "a-tuned leads in throughput, 2.00x as fast as a,"),
+    ],
+)
+def test_after_a_tuning_the_sentence_holds_the_leader_against_a_rival_at_its_best(make, engine, speeds, sentence):
+    labels = dict(zip(("a", "a-tuned", "b", "b-tuned"), speeds, strict=False))
+    trials = [trial for label, speed in labels.items() for trial in engine(label, speed)]
+    assert sentence in terminal(make.results(trials, **in_order(*labels)))
+
+
 def test_a_cause_that_recurs_is_given_once_for_each_rival(make):
     def decoding(label, *gaps):
         return [
