@@ -29,7 +29,7 @@ from reports.analysis.objective import load_key
 from reports.results import CellResult
 from reports.store import run_folder
 from reports.store.records import Cell, Finding
-from reports.store.trial_file import read_trial
+from reports.store.trial_file import read_header, read_trial
 from workloads.definition import Definition
 from workloads.request import Load
 from workloads.workload import Workload, selection_digest
@@ -37,6 +37,8 @@ from workloads.workload import Workload, selection_digest
 
 def run_job(job: Job, folder: Path, emit: Emit) -> bool:
     """False if the job could not go on; the reason is stored."""
+    if not job.engine.model and unfinished_repeat(job, folder) is None:  # or it would be started, just to be asked
+        return True
     with contextlib.closing(JobRunner(job, folder, emit)) as runner:
         try:
             runner.run()
@@ -57,10 +59,13 @@ def unfinished_repeat(job: Job, folder: Path) -> int | None:
         def ready(self) -> NoReturn:
             raise EngineNeededError
 
-    runner = StoredOnly(job, folder, lambda event: None)
+    # A command's model is what its server named in the stored trials.
+    stored = (read_header(path).cell for path in run_folder.trial_paths(folder))
+    runner = StoredOnly(job, folder, lambda event: None, job.repeats[0])
     try:
+        runner.model = job.engine.model or next((cell.model for cell in stored if cell.label == job.engine.label), "")
         runner.run()
-    except EngineNeededError:
+    except (EngineNeededError, *JOB_ERRORS):  # the job itself will say why, or find a way with its server's help
         return runner.repeat
     return None
 

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
-from msgspec import structs
-
 from engines.redact import redact
 from harness.backends.slurm import commands, states
 from harness.backends.slurm.commands import ENDED, Listed, SlurmError
@@ -29,8 +27,6 @@ from harness.job.execute import unfinished_repeat
 from harness.job.failures import JOB_ERRORS, CutShort, store_failure
 from harness.job.spec import Event, Job, Listener
 from harness.job.weights import fetch_model
-from reports.store import run_folder
-from reports.store.trial_file import read_header
 
 READ_PERIOD_S = 0.25
 LONGEST_QUEUE_PERIOD_S = 30.0  # squeue loads the controller, so it is asked ever more rarely while nothing changes
@@ -121,17 +117,8 @@ class Follower:
                 self.active.append(alive)
                 self.accepted = True
                 self.say(job, f"Picked up. {states.describe(alive.listed)}")
-            elif self.first_missing(job) is not None:
+            elif unfinished_repeat(job, self.folder) is not None:
                 self.waiting.append((job, 0))
-
-    def first_missing(self, job: Job) -> int | None:
-        """The first repeat that lacks a trial. A command's model is what its server named in the stored ones."""
-        stored = (read_header(path).cell for path in run_folder.trial_paths(self.folder))
-        model = job.engine.model or next((cell.model for cell in stored if cell.label == job.engine.label), "")
-        try:
-            return unfinished_repeat(structs.replace(job, engine=structs.replace(job.engine, model=model)), self.folder)
-        except JOB_ERRORS:  # the job itself will say so, or find a way with its server's help
-            return job.repeats[0]
 
     def fetch_models(self) -> None:
         """Here, since nodes often cannot reach the hub, and would hold their GPUs meanwhile."""
@@ -207,7 +194,7 @@ class Follower:
             self.emit(each.job, event)
 
     def ended_early(self, each: Submitted) -> None:
-        if self.first_missing(each.job) is None:
+        if unfinished_repeat(each.job, self.folder) is None:
             return
         if each.listed.state == "FAILED" and each.submission.was_signalled():  # it left within its grace time
             each.listed = each.listed._replace(state="PREEMPTED")
@@ -218,7 +205,10 @@ class Follower:
             self.fail(each.job, states.describe_end(each.listed), each.log, each.submission.output())
 
     def fail(self, job: Job, message: str, engine_log: str | None = None, output: str = "") -> None:
-        repeat, file = self.first_missing(job) or job.repeats[0], self.folder / engine_log if engine_log else None
+        repeat, file = (
+            unfinished_repeat(job, self.folder) or job.repeats[0],
+            self.folder / engine_log if engine_log else None,
+        )
         message += f" Its output ends: {output.strip()[-500:]}" if output.strip() else ""
         self.emit(job, store_failure(self.folder, job.engine.label, job.engine.model, repeat, CutShort(message), file))
 

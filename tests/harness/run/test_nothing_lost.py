@@ -70,6 +70,13 @@ def test_resume_refuses_a_run_that_has_changed(harness, sim):
     assert "requests was 2 and is now 3" in harness.run(f"--url a={url} {flags} --requests 3 --resume", status=2)
 
 
+def test_a_resume_does_not_start_a_command_only_to_learn_its_model(harness):
+    run = ["run", "--command", harness.sim_command(""), "--tokenizer", harness.tokenizer, "--data", "in_out_16_4"]
+    harness.call(*run, "--requests", "2")
+    harness.call(*run, "--requests", "2", "--resume")
+    assert len([*harness.folder.glob("results/runs/*/logs/*.log")]) == 1
+
+
 def test_a_crash_costs_its_cell_and_an_engine_that_cannot_start_costs_only_its_own(harness):
     engines = [
         {"label": "absent", "command": "sh -c 'echo no such kernel; exit 7' {port}"},
