@@ -19,6 +19,7 @@ from reports.regression.nightly.nights import results_of_night
 from reports.results import Results
 from reports.store import run_folder
 from reports.store.files import read_file
+from reports.store.study_folder import unfinished_search
 from reports.store.versioned_json import decode
 
 MAX_FILE_BYTES = 2**30
@@ -99,6 +100,8 @@ def _open_without_run(out: Path, top: Path) -> Source:
         report = None
     if report and report.is_ours and (report.results.cells or not evaluations):
         return report
+    if not evaluations and (unfinished := unfinished_search(out)):
+        raise ReportError(unfinished)
     return Source(with_scores(scores_alone(evaluations[-1]), out / "runs")) if evaluations else _open_folder(out)
 
 

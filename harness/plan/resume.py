@@ -75,7 +75,7 @@ def differences(name: str, before: Any, after: Any) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(after, dict):
         owner = before.get("label", name.removesuffix("later"))
         for key in (key for key in before | after if key not in MAY_CHANGE):
-            yield from differences(f"{owner} {key}".strip(), before.get(key), after.get(key))
+            yield from differences(key if key == owner else f"{owner} {key}".strip(), before.get(key), after.get(key))
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for old, new in zip(before, after, strict=True):
             yield from differences(name, old, new)

@@ -89,8 +89,8 @@ def measure(cells: Sequence[CellResult], run: Run, objective: str) -> Measuremen
                 return Measurement("invalid", f"It has no figure for {objective}.")
     if not (figures or stopped or missed):
         return Measurement("invalid", f"It has no figure for {objective}.")
-    reason = "it had missed the SLO" if missed else "it was under half as fast as the best so far"
-    note = f"Ended early: {reason}." if stopped else ""
+    reason = "It was ended once that was certain." if missed else "It was under half as fast as the best so far."
+    note = reason if stopped else ""
     outcome: Outcome = "missed_slo" if missed else "measured"
     return Measurement(outcome, note, figures, is_bound, fmean(widths or [0]), stopped, cells[0].gpus)
 

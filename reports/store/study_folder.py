@@ -48,6 +48,17 @@ def read_study(folder: Path) -> StudyRecord | None:
     return decode(read_file(path), StudyRecord, path) if path.exists() else None
 
 
+def unfinished_search(out: Path) -> str | None:
+    """What to tell a user who finds no run in `out`, if a study there has not come to its last one."""
+    folder = max((path.parent for path in out.glob("runs/*/study.json")), default=None)
+    if folder is None or (folder / "run.json").exists() or (record := read_study(folder)) is None:
+        return None
+    return (
+        f"{out} holds a `harness {record.kind}` that has not finished its search. "
+        f"Give its command again with --resume. Each step so far is a run in {folder / 'steps'}."
+    )
+
+
 def latest_study(out: Path, kind: str) -> tuple[Path, StudyRecord] | None:
     found = [(path.parent, record) for path in out.glob("runs/*/study.json") if (record := read_study(path.parent))]
     own = [(folder, record) for folder, record in found if record.kind == kind]

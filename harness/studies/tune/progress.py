@@ -50,6 +50,8 @@ def print_setup(console: Console, setup: Setup, *, in_full: bool = False) -> Non
             say(console, f"  {axis.key}: {', '.join([*default, *values])}")
         for reason in space.left_out:
             say(console, f"  Left out: {reason}", "yellow")
+        for key in space.unfilled:
+            say(console, f"  {{{key}}} stays in the command as it is. To fill it, add --space {key}=A,B.", "yellow")
         if in_full:
             if any(advice := space.grid.advice or ()):
                 say(console, f"  Advised, and tried second: {describe_settings(space.attempt(advice).settings)}")
@@ -68,7 +70,7 @@ def _size(space: Space) -> str:
 
 
 def time_left(seconds: Sequence[float], starts: int) -> str:
-    """From the time that each start of this process has taken."""
+    """From the time that each measured start of this process has taken."""
     return f", about {duration_text(fmean(seconds) * starts)} left" if seconds else ""
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from typing import Any
@@ -38,6 +38,7 @@ MOST_AXES = 16
 MOST_VALUES = 64
 MOST_LAYOUTS = 1024
 _PLAIN = re.compile(r"[A-Za-z_-]{0,24}\d{0,2}|-?\d{1,9}(\.\d{1,6})?")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Space:
     @property
     def layout_axes(self) -> tuple[int, ...]:
         return tuple(n for n, axis in enumerate(self.axes) if is_layout_axis(self.engine.command, axis.key))
+
+    @property
+    def unfilled(self) -> list[str]:
+        """What looks like a placeholder in its command, but has no axis. The server may want those braces."""
+        return [key for key in _placeholders(self.engine) if all(key != axis.key for axis in self.axes)]
 
     def values(self, point: Point) -> dict[str, Any]:
         chosen = {axis.key: self.choices(axis)[index] for axis, index in zip(self.axes, point, strict=True)}
@@ -147,7 +153,7 @@ def spaces_of(plan: Plan, objective: str) -> list[Space]:
         reasons = "".join(f" {reason}" for space in spaces for reason in space.left_out)
         reasons += "".join(f" {e.engine}: {e.reason}." for space in spaces for e in [*space.misfits.values()][:3])
         raise InputError(
-            f"There is nothing to tune.{reasons} Give an axis, as in --space max_running=64,128. "
+            f"There is nothing to tune.{reasons} Give an axis of two or more values, as in --space max_running=64,128. "
             "For a --command, put {KEY} in it and give --space KEY=A,B,C."
         )
     return spaces
@@ -163,8 +169,11 @@ def _takers(name: str, engines: list[Engine]) -> list[int]:
         raise InputError(f"--space names {owner!r}, which is not in this run.{hint} Add it to --engine.")
     known = {index: _keys(engines[index]) for index in named}
     having = [index for index in named if key in known[index] or _fills(engines[index], key)]
+    if key == "port":
+        raise InputError("The harness chooses the port, so that is no axis. Leave --space port out.")
     if not having and all(engines[index].command for index in named):
-        raise InputError(f"--space {name} has nothing to fill. Put {{{key}}} in the command.")
+        hint = nearest(key, (each for index in named for each in _placeholders(engines[index])))
+        raise InputError(f"--space {name} has nothing to fill.{hint} Put {{{key}}} in the command.")
     if not having:
         hint = nearest(key, set().union(*known.values()))
         raise InputError(f"--space {name}: no such engine of this run has the setting {key!r}.{hint}")
@@ -190,6 +199,10 @@ def _keys(engine: Engine) -> set[str]:
 
 def _fills(engine: Engine, key: str) -> bool:
     return key != "port" and f"{{{key}}}" in (engine.command or "")
+
+
+def _placeholders(engine: Engine) -> list[str]:
+    return [key for key in dict.fromkeys(_PLACEHOLDER.findall(engine.command or "")) if _fills(engine, key)]
 
 
 def _conditions(job: Job, plan: Plan, objective: str) -> Conditions:
@@ -282,11 +295,16 @@ def _launch(engine: Engine) -> object:
 
 def _with_values(engine: Engine, values: dict[str, Any]) -> Engine:
     filling = {key: value for key, value in values.items() if _fills(engine, key)}
-    command = (
-        shlex.join(_filled(shlex.split(engine.command), filling)) if engine.command and filling else engine.command
-    )
+    command = _joined(_filled(shlex.split(engine.command), filling)) if engine.command and filling else engine.command
     settings = engine.settings | {k: value for k, value in values.items() if k not in filling or k in GPU_FACTORS}
     return structs.replace(engine, command=command, settings=settings)
+
+
+def _joined(words: Iterable[str]) -> str:
+    """{port} needs no quotes, and with them the command would be hard to read inside another."""
+    return " ".join(
+        word if shlex.quote(bare := word.replace("{port}", "0")) == bare else shlex.quote(word) for word in words
+    )
 
 
 def _filled(words: list[str], values: dict[str, Any]) -> Iterator[str]:

@@ -75,7 +75,8 @@ def search(study: Study, setup: Setup) -> list[Attempt]:
             folder = study.take(attempt, suite, functools.partial(competing, leader, setup))
 
             starts.append(read_start(folder, objective, judge))
-            seconds.append(time.monotonic() - began)
+            if starts[-1].cells:  # an engine may refuse a setting at once
+                seconds.append(time.monotonic() - began)
             own = starts_of(space, starts)
             progress.print_result(study.console, as_tried(own[-1], own, objective), objective)
         if (best := best_point(grid, as_results(own, objective))) and any(best):

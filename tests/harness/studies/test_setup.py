@@ -53,6 +53,8 @@ def test_the_default_objective(keys, objective):
         ([], {"engines": {"url": "localhost:1"}}, "A URL cannot be tuned"),
         ([], {"engines": {"command": "serve {port}"}}, "nothing to tune"),
         (["size=1,2"], {"engines": {"command": "serve {port}"}}, r"Put \{size\} in the command"),
+        (["size=1,2"], {"engines": {"command": "serve {port} {sizes}"}}, "Did you mean 'sizes'"),
+        (["port=1,2"], {"engines": {"command": "serve {port}"}}, "chooses the port"),
         (["max_runing=1,2"], {"engines": "vllm"}, "Did you mean 'max_running'"),
         (["sglang.eager=true"], {"engines": "vllm"}, "not in this run"),
         (["max_running=8"], {"engines": "vllm", "settings": {"max_running": 4}}, "fixes"),
@@ -122,8 +124,8 @@ def test_a_placeholder_takes_one_word_and_its_first_value_is_the_default():
     )
     [space] = setup.spaces
     assert space.grid.ranks == ((1, 0, 2), (None, None), (None,))
-    assert space.entry((0, 0, 0), "s", setup.asked).command == "s '{port}' -n=8 'a b;c'"
-    assert space.entry((2, 1, 0), "s", setup.asked).command == "s '{port}' -n=16 --fast 'a b;c'"
+    assert space.entry((0, 0, 0), "s", setup.asked).command == "s {port} -n=8 'a b;c'"
+    assert space.entry((2, 1, 0), "s", setup.asked).command == "s {port} -n=16 --fast 'a b;c'"
 
 
 def test_a_placeholder_shows_plain_values_but_none_that_may_be_secret():
@@ -132,7 +134,7 @@ def test_a_placeholder_shows_plain_values_but_none_that_may_be_secret():
     [space] = setup.spaces
     assert space.attempt((1, 0, 0, 0)).settings == {"speed": "fast", "knob": 4096, "k": "***", "x": "***"}
     shown = space.shown_entry((1, 0, 0, 0), "s", setup.asked).command
-    assert shown == "s '{port}' --speed fast --knob 4096 --api-key '***' --other '***'"
+    assert shown == "s {port} --speed fast --knob 4096 --api-key '***' --other '***'"
     assert "hunter" not in repr(setup.terms)
 
 
@@ -171,3 +173,10 @@ def test_a_baseline_is_checked_before_a_start_and_is_no_part_of_what_is_measured
         make_plan(suite(engines="vllm", baseline="vllm-tuned"), "harness run", dry_run=True)
     with pytest.raises(ReportError, match="Choose from 'vllm', 'vllm-tuned'"):
         planned(engines="vllm", baseline="sglang")
+
+
+def test_a_command_keeps_its_port_unquoted_and_names_what_no_axis_fills():
+    setup = planned("a=1,x y", engines={"command": "serve --port={port} {a} {b} '${C}' '{\"d\": 1}'"})
+    [space] = setup.spaces
+    assert space.unfilled == ["b"]
+    assert space.entry((1,), "l", setup.asked).command.startswith("serve --port={port} 'x y' '{b}' ")

@@ -31,6 +31,7 @@ def test_a_tuning_that_is_killed_resumes_and_confirms_its_gain(harness):
     process.send_signal(signal.SIGKILL)
     process.wait()
     finished = {path for path in logs(harness) if path.parts[-3] != "0003"}
+    assert "has not finished its search" in harness.call("report", status=2) and "--resume" in harness.call("runs")
     assert "budget was 12 and is now 2" in harness.call(*tune, "--resume", "--budget", "2", status=2)
     (harness.folder / "results/tuned.yaml").write_text("mine: true\n")
     output = harness.call(*tune, "--resume")
