@@ -37,22 +37,37 @@ inline uint4 widen_nibbles(uint4 m, int k, u32 own) {
   return {widen(m.x), widen(m.y), widen(m.z), widen(m.w)};
 }
 
-// A warp's share of one chunk of a tile, and the scales of the two lines whose sums this lane holds.
+// A warp's share of one chunk of a tile, and the scale of the line whose sums this lane holds.
 struct Operand {
-  Slice slice;
-  float2 scales;
+  uint4 at[SLICE / 32];
+  float scale;
 };
 
-// A tile's sums over the chunks so far.
-template <int BITS> struct Total {
-  Product product;
-  float2 scaled = {};
+// What it is multiplied by, for each four rows.
+constexpr int QUADS = ceil_div(ROWS, 4);
+struct Inputs {
+  uint4 at[QUADS][SLICE / 64];
+};
 
-  inline void add(const Slice& inputs, const Operand& weights) {
-    UNROLL for (int k = 0; k < SLICE / 32; k++) product.add(inputs.at[k], weights.slice.at[k]);
-    if (BITS == 16) return;
-    scaled.x += product.value().x * weights.scales.x, scaled.y += product.value().y * weights.scales.y;
-    product = {};
+// A tile's sums over the chunks so far. Lane l holds those of line l / 4, for row l % 4 of each four.
+// The instruction wants 16 lines, so it is given a line's even groups of 8 columns as one, and its odd groups as
+// another. A row is split in the same way, and the products of unlike groups are unused.
+template <int BITS> struct Total {
+  float4 products[QUADS][2] = {};  // two, so that neither waits for the other
+  float scaled[QUADS] = {};
+
+  inline void add(const Inputs& inputs, const Operand& weights) {
+    UNROLL for (int quad = 0; quad < QUADS; quad++) {
+      UNROLL for (int k = 0; k < SLICE / 64; k++) {
+        uint4 x = inputs.at[quad][k];
+        multiply(products[quad][0], weights.at[2 * k], x.x, x.y);
+        multiply(products[quad][1], weights.at[2 * k + 1], x.z, x.w);
+      }
+      if (BITS < 16) scaled[quad] += unscaled(quad) * weights.scale, products[quad][0] = products[quad][1] = {};
+    }
   }
-  inline float2 value() const { return BITS == 16 ? product.value() : scaled; }
+  inline float value(int quad) const { return BITS == 16 ? unscaled(quad) : scaled[quad]; }
+  inline float unscaled(int quad) const {
+    return (products[quad][0].x + products[quad][0].w) + (products[quad][1].x + products[quad][1].w);
+  }
 };

@@ -28,10 +28,12 @@ inline uint4 load_transposed(u32 line) {
   return m;
 }
 
-// A warp's share of a stage, or of the inputs that it is multiplied by.
-struct Slice {
-  uint4 at[SLICE / 32];
-};
+// Adds a 16x16 matrix times a 16x8 one.
+inline void multiply(float4& c, uint4 a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
 
 // Where a lane points to load Product's `a`, whose four matrices start at columns 0, 16, 8 and 24.
 inline int stacked_column(int lane) { return (lane & 8) * 2 + (lane & 16) / 2; }
@@ -47,10 +49,4 @@ struct Product {
   }
   inline float2 value() const { return {first.x + second.z, first.y + second.w}; }
   inline void scale(float factor) { first = times(first, factor), second = times(second, factor); }
-
-  static inline void multiply(float4& c, uint4 a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-  }
 };

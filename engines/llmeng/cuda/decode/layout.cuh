@@ -43,7 +43,7 @@ struct Mail {
 };
 
 struct Scratch {
-  alignas(16) bf16 x[ROWS][greater(greater(HIDDEN, INNER), QUERIES) + 8];  // in a phase, each warp has its own slices
+  alignas(16) bf16 x[ROWS][greater(greater(HIDDEN, INNER), QUERIES) + 16];  // in a phase, each warp has its own slices
   alignas(16) bf16 heads[GROUP + 2 * CHAIN][DIM + 8];  // the new token's queries, key and value; see Context::behind
   alignas(16) float sums[2][WARPS][BUNCH][ROWS][8];
   alignas(16) float scores[2][8][PAGE + 8];

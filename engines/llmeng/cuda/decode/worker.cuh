@@ -52,34 +52,38 @@ struct Worker {
     uint4 loaded[M::BITS / 4] = {};
     UNROLL for (int k = 0; k < M::BITS / 4; k++)
       if (M::has(chunk, warp * SLICE + k * 32 * M::PACK)) loaded[k] = witnessed(load_matrices(line + 64 * k));
-    uint2 pair = M::BITS < 16 ? *reinterpret_cast<const uint2*>(scales + lane % 4 * 2) : uint2{};
-    u32 own = M::BITS == 4 ? scales[lane / 4] : 0;
-    witness |= pair.y | own;
+    u32 own = M::BITS < 16 ? scales[lane / 4] : 0;
+    witness |= own;
     if (part == M::PACK - 1 || chunk == M::CHUNKS - 1) release();
 
-    constexpr u32 SCALE = M::BITS == 4 ? ~15u : ALL;
-    Operand weights = {{}, {__uint_as_float(pair.x & SCALE), __uint_as_float(pair.y & SCALE)}};
+    Operand weights = {{}, __uint_as_float(M::BITS == 4 ? own & ~15u : own)};
     UNROLL for (int k = 0; k < SLICE / 32; k++) {
       uint4 m = loaded[k / M::PACK];
-      weights.slice.at[k] = M::BITS == 16  ? m
-                            : M::BITS == 4 ? widen_nibbles(m, k, own)
-                            : k % 2        ? widen_columns<false>(m.z, m.w)
-                                           : widen_columns<false>(m.x, m.y);
+      weights.at[k] = M::BITS == 16  ? m
+                      : M::BITS == 4 ? widen_nibbles(m, k, own)
+                      : k % 2        ? widen_columns<false>(m.z, m.w)
+                                     : widen_columns<false>(m.x, m.y);
     }
     return weights;
   }
 
-  template <Phase PHASE> inline Slice take_inputs(int chunk) const {
+  template <Phase PHASE> inline Inputs take_inputs(int chunk) const {
     using M = Matrix<PHASE>;
-    u32 line = address(&shared.x[min(lane % 8, ROWS - 1)][chunk * M::STEP + warp * SLICE + stacked_column(lane)]);
-    Slice slice = {};
-    UNROLL for (int k = 0; k < SLICE / 32; k++)
-      if (M::has(chunk, warp * SLICE + k * 32)) slice.at[k] = load_matrices(line + 64 * k);
-    return slice;
+    int column = chunk * M::STEP + warp * SLICE + lane / 8 * 16 + lane % 2 * 8;
+    Inputs inputs = {};
+    UNROLL for (int quad = 0; quad < QUADS; quad++)
+      UNROLL for (int k = 0; k < SLICE / 64; k++) {
+        uint4& x = inputs.at[quad][k];
+        if (M::has(chunk, warp * SLICE + k * 64))
+          x = load_matrices(address(&shared.x[min(quad * 4 + lane % 8 / 2, ROWS - 1)][column]) + 128 * k);
+        if (M::COLUMNS % 64 && !M::has(chunk, warp * SLICE + k * 64 + 32)) x.z = x.w = 0;
+      }
+    return inputs;
   }
 
-  inline void keep(float2 sums, int place) {
-    if (lane / 4 < ROWS) *reinterpret_cast<float2*>(&shared.sums[flip][warp][place][lane / 4][lane % 4 * 2]) = sums;
+  template <int BITS> inline void keep(const Total<BITS>& total, int place) {
+    UNROLL for (int quad = 0; quad < QUADS; quad++)
+      if (int row = quad * 4 + lane % 4; row < ROWS) shared.sums[flip][warp][place][row][lane / 4] = total.value(quad);
   }
 
   // Fill this warp's slices of x from the mail, or with stamp 0 from the embedding. A norm's weights are applied
@@ -158,7 +162,7 @@ struct Worker {
     constexpr bool ROUTED = EXPERTS && PHASE == GATE_UP;  // Its input comes before its weights.
     constexpr int EARLY = ROUTED ? 0 : lesser(lesser(MOST, BUNCH), HELD / M::CHUNKS);
     Operand early[greater(EARLY, 1)][M::CHUNKS];
-    Slice inputs;
+    Inputs inputs;
     UNROLL for (int place = 0; place < EARLY; place++)
       UNROLL for (int chunk = 0; chunk < M::CHUNKS; chunk++)
         early[place][chunk] = place < tiles ? take_weights<PHASE>(chunk) : Operand{};
@@ -175,7 +179,7 @@ struct Worker {
       float total = sum_across<32>(squares[row]);
       if (lane == 0) shared.squares[row][warp] = total;
     }
-    UNROLL for (int place = 0; place < EARLY; place++) keep(totals[place].value(), place);
+    UNROLL for (int place = 0; place < EARLY; place++) keep(totals[place], place);
 
     int place = EARLY;
     do {
@@ -188,7 +192,7 @@ struct Worker {
             if (M::CHUNKS > 1) inputs = take_inputs<PHASE>(chunk);
             total.add(inputs, take_weights<PHASE>(chunk));
           }
-        keep(total.value(), place);
+        keep(total, place);
       }
       finish<PHASE>(first, min(BUNCH, tiles), stamp);
       place = 0, first += BUNCH, tiles -= BUNCH;
