@@ -200,8 +200,9 @@ def time_megakernel(config: ModelConfig, stored: WeightFormat = PLAIN) -> None:
         cubins = list(pool.map(megakernel.compile_megakernel, values))
     with own_gpu():
         weights = build_weights(config, Reader(random_source("cuda"), stored), CONTEXT)
+        layers = megakernel.LayerTable(weights, stored, cache)
         for (rows, changes), cubin in zip(variants, cubins, strict=True):
-            kernel = megakernel.Megakernel(cubin, rows, config, weights, cache, noise(rows, config.vocab))
+            kernel = megakernel.Megakernel(cubin, rows, config, weights, layers, cache, noise(rows, config.vocab))
             for context in (8000, 640) if (rows, changes) == (1, {}) else (640,):
                 took = microseconds(partial(kernel.forward, upload(make_batch((rows, context - 1, 1)))), 5, 3)
                 print(f"{rows} rows, context {context}, {changes}: {took:.1f} us", flush=True)
@@ -210,7 +211,7 @@ def time_megakernel(config: ModelConfig, stored: WeightFormat = PLAIN) -> None:
                 for phase, cycles in zip(megakernel.PHASES, kernel.cycles.unbind(1), strict=True):
                     waiting, working = cycles[cycles[:, 1] > 0].float().mean(0) / 1000
                     print(f"  {phase}: {waiting:.1f} + {working:.1f}")
-        del weights, kernel
+        del weights, layers, kernel
         torch.cuda.empty_cache()
 
 

@@ -1,6 +1,7 @@
 """Builds and launches decode/decode.cu, which decodes a very small batch through all layers in one launch."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from engines.llmeng.config import ModelConfig
 from engines.llmeng.cuda.driver import CudaError, Kernel, compile_cubin
 from engines.llmeng.model.cache import Cache
 from engines.llmeng.model.inputs import Inputs
+from engines.llmeng.model.matrices import WeightFormat
 from engines.llmeng.model.weights import Layer, Weights, projections
 from engines.llmeng.settings import Settings
 
@@ -117,9 +119,25 @@ def start_compiling(
     return futures
 
 
-def _addresses(layer: Layer, cache: Tensor) -> list[int]:
-    """As in `struct Layer`."""
-    tensors = [layer.attention_norm, layer.qk_norm, layer.mlp_norm, layer.router]
+def attention_router(layer: Layer, stored: WeightFormat) -> Tensor | None:
+    """Gives what attention's output adds to the router's scores, but for the scale of their norm."""
+    if layer.router is None:
+        return None
+    out = replace(stored, dtype=torch.float32).expand(layer.out).float()
+    return ((layer.router.float() * layer.mlp_norm) @ out).to(layer.router.dtype)
+
+
+class LayerTable:
+    """Each layer's addresses on the GPU, as in `struct Layer`."""
+
+    def __init__(self, weights: Weights, stored: WeightFormat, cache: Cache) -> None:
+        self._routers = [attention_router(layer, stored) for layer in weights.layers]
+        rows = [_addresses(*each) for each in zip(weights.layers, self._routers, cache.kv, strict=True)]
+        self.addresses = torch.tensor(rows, dtype=torch.int64, device="cuda")
+
+
+def _addresses(layer: Layer, router: Tensor | None, cache: Tensor) -> list[int]:
+    tensors = [layer.attention_norm, layer.qk_norm, layer.mlp_norm, layer.router, router]
     for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down):
         tensors += [matrix.values] if matrix.scales is None else [matrix.values, matrix.scales]
     return [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, cache)]
@@ -127,22 +145,27 @@ def _addresses(layer: Layer, cache: Tensor) -> list[int]:
 
 class Megakernel:
     def __init__(
-        self, cubin: bytes, rows: int, config: ModelConfig, weights: Weights, cache: Cache, logits: Tensor
+        self,
+        cubin: bytes,
+        rows: int,
+        config: ModelConfig,
+        weights: Weights,
+        layers: LayerTable,
+        cache: Cache,
+        logits: Tensor,
     ) -> None:
         blocks = torch.cuda.get_device_properties().multi_processor_count
         self._kernel = Kernel(cubin, "decode", THREADS, SHARED_BYTES)
-        self._logits = logits[:rows]
+        self._layers, self._logits = layers, logits[:rows]
         self._page, self._blocks_a_head = cache.block_size, blocks // config.kv_heads
         self._splits = min(MAX_SPLITS, self._blocks_a_head // rows)
-        addresses = [_addresses(layer, kv) for layer, kv in zip(weights.layers, cache.kv, strict=True)]
-        layers = torch.tensor(addresses, dtype=torch.int64, device="cuda")
         head_words = 2 * config.head_dim + MAX_SPLITS * (config.head_dim + 8)
         words = config.heads * head_words + 2 * config.kv_heads * config.head_dim + 2 * config.hidden
         words += 2 * (config.experts.count if config.experts else 4) + inner_width(config, rows)
         mail = torch.zeros(rows * words, dtype=torch.int32, device="cuda")  # struct Mail
         self.cycles = torch.zeros(blocks, len(PHASES), 2, dtype=torch.int32, device="cuda")
         """If built with TIMELINE, each block's clock cycles in each phase: waiting for its input, and working."""
-        self._fixed = (layers, weights.embedding, weights.norm, weights.head, weights.rotary, cache.last_tokens, mail)
+        self._fixed = (weights.embedding, weights.norm, weights.head, weights.rotary, cache.last_tokens, mail)
 
     def suits(self, batch: Batch) -> bool:
         """Each row gets the same share of the GPU for attention, so one far longer than the rest is better batched."""
@@ -150,5 +173,6 @@ class Megakernel:
         return max(pages) / self._splits - sum(pages) / self._blocks_a_head < UNEVEN_PAGES
 
     def forward(self, inputs: Inputs) -> Tensor:
-        self._kernel.launch_together(*self._fixed, inputs.tokens, inputs.rows, inputs.tables, self._logits, self.cycles)
+        batch = inputs.tokens, inputs.rows, inputs.tables
+        self._kernel.launch_together(self._layers.addresses, *self._fixed, *batch, self._logits, self.cycles)
         return self._logits

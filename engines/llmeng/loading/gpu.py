@@ -11,7 +11,7 @@ from engines.llmeng.config import ModelConfig
 from engines.llmeng.cuda.attention import TritonAttention
 from engines.llmeng.cuda.device import Device
 from engines.llmeng.cuda.driver import CudaError
-from engines.llmeng.cuda.megakernel import Megakernel, start_compiling
+from engines.llmeng.cuda.megakernel import LayerTable, Megakernel, start_compiling
 from engines.llmeng.cuda.ops import TritonOps
 from engines.llmeng.cuda.products import TritonProducts
 from engines.llmeng.cuda.runner import CudaRunner
@@ -60,10 +60,12 @@ def load_cuda_runner(
         wanted = forced or (settings.megakernel == "auto" and not eager and not isinstance(layout, Layout))
         compiling = start_compiling(config, stored.dtype, cache, settings) if wanted else {}
         runner.warm_up()
-        runner.megakernels = {
-            rows: Megakernel(binary.result(), rows, config, weights, cache, ops.all_logits)
-            for rows, binary in compiling.items()
-        }
+        if compiling:
+            layers = LayerTable(weights, stored, cache)
+            runner.megakernels = {
+                rows: Megakernel(binary.result(), rows, config, weights, layers, cache, ops.all_logits)
+                for rows, binary in compiling.items()
+            }
     except CudaError as error:
         if forced:
             raise StartError(f"--megakernel on: {error}; use --megakernel auto") from error

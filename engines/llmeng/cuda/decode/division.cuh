@@ -8,11 +8,11 @@ template <Phase PHASE> struct Matrix {
                                : PHASE == GATE_UP ? 2 * INNER
                                : PHASE == HEAD    ? VOCAB
                                                   : HIDDEN;
-  static constexpr int WIDTH = PHASE == OUT ? QUERIES : PHASE == DOWN ? INNER : HIDDEN;
+  static constexpr int WIDTH = PHASE == OUT || PHASE == ROUTER ? QUERIES : PHASE == DOWN ? INNER : HIDDEN;
   static constexpr bool SLOTTED = EXPERTS && PHASE == DOWN;  // Each chunk is another expert's.
   static constexpr int STEP = SLOTTED ? MLP : CHUNK;         // columns of a chunk
   static constexpr int TILES = ceil_div(LINES, 8), CHUNKS = ceil_div(WIDTH, STEP);
-  static constexpr bool NORMED = PHASE != OUT && PHASE != DOWN;
+  static constexpr bool NORMED = PHASE != OUT && PHASE != ROUTER && PHASE != DOWN;
 
   // How it is stored. A stage holds PACK chunks of a tile.
   static constexpr int BITS = ROUTES || PHASE == HEAD ? 16 : WEIGHT_BITS, PACK = 16 / BITS;
@@ -24,7 +24,7 @@ template <Phase PHASE> struct Matrix {
   // A block that had not followed the earlier layers' `hidden` would take the last launch's for the head's input.
   static constexpr int SHARES = lesser(lesser(TILES, BLOCKS), PHASE == HEAD ? QKV / 8 : BLOCKS);
 
-  static inline u32 share() { return PHASE == GUESS ? BLOCKS - 1 - blockIdx.x : blockIdx.x; }  // The last attend least.
+  static inline u32 share() { return ROUTES ? BLOCKS - 1 - blockIdx.x : blockIdx.x; }  // The last attend least.
   static inline int begin() { return min(share(), SHARES) * TILES / SHARES; }
   static inline int end() { return min(share() + 1, SHARES) * TILES / SHARES; }
   static inline bool in_chunk(int offset) { return STEP == CHUNK || offset < STEP; }
@@ -126,14 +126,14 @@ template <class Reader> inline void read_layers(Reader& reader, const Context& c
     prefetch_norm(layer.mlp_norm, HIDDEN);
     prefetch_norm(index + 1 < LAYERS ? shared.layers[index + 1].attention_norm : norm, HIDDEN);
     read_matrix<QKV_PHASE>(reader, layer.matrices[0]);
-    if (GUESSES) read_plain<GUESS>(reader, layer.router);
+    if (EXPERTS) read_plain<GUESS>(reader, layer.router);
     ROLLED for (int page = context.split; page < context.pages; page += SPLITS)
       ROLLED for (int values = 0; values < 2; values++)
         reader.read(Stage<0>{context.page(layer.cache, values, page) + threadIdx.x % 8 * 8 * HEAD_BYTES,
                              8 * HEAD_BYTES});
+    if (EXPERTS) read_plain<ROUTER>(reader, layer.attention_router);
     read_matrix<OUT>(reader, layer.matrices[1]);
     if (EXPERTS) {
-      read_plain<ROUTER>(reader, layer.router);
       if (GUESSES) reader.anticipate(index);
       // A block with no part in the experts holds nobody up, so it could miss the scores.
       if (blockIdx.x < greater(Matrix<GATE_UP>::SHARES, Matrix<DOWN>::SHARES)) reader.await_routing(index);

@@ -14,7 +14,8 @@ constexpr int SPLITS = lesser(MAX_SPLITS, BLOCKS / (ROWS * KV_HEADS));  // block
 constexpr int BUNCH = lesser(8, 32 / ROWS);                             // tiles whose sums the workers finish at once
 
 constexpr int SLOTS = EXPERTS ? ROWS * ACTIVE : 1, INNER = SLOTS * MLP;  // see routing.cuh
-// A block that guesses must have a part in OUT, or nothing would keep its input from being overwritten.
+constexpr int RIVALS = RENORMALIZE ? ACTIVE : EXPERTS;                  // the experts in the softmax
+// A scout waits for a guess until its loader has the real scores, so every block must have a part in DOWN.
 constexpr bool GUESSES = GUESS_PAUSE && EXPERTS && ROWS == 1 && HIDDEN / 8 >= BLOCKS;
 
 enum Phase { QKV_PHASE, ATTENTION, MERGE, OUT, ROUTER, GATE_UP, DOWN, HEAD, GUESS, PHASES };
@@ -26,7 +27,7 @@ constexpr int FILLERS = STAGE_SCALES ? 33 : 1;  // arrivals that fill a stage: i
 constexpr int HEAD_BYTES = DIM * CACHE_BITS / 8;
 
 struct Layer {
-  const bf16 *attention_norm, *qk_norm, *mlp_norm, *router;
+  const bf16 *attention_norm, *qk_norm, *mlp_norm, *router, *attention_router;
   const void* matrices[4][WEIGHT_BITS == 8 ? 2 : 1];  // qkv, out, gate_up and down: their values, and FP8's scales
   char* cache;
 };
@@ -54,7 +55,7 @@ struct Scratch {
   volatile int started;  // stages, by the loader
   volatile int routed;   // layers
   volatile int experts[SLOTS];
-  float shares[SLOTS];
+  float chosen_gaps[SLOTS], gaps[ROWS][greater(RIVALS, 1)];  // scores less the best one
   u32 cycles[PHASES][2];
 };
 

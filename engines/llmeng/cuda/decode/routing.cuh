@@ -1,8 +1,13 @@
 // A mixture of experts runs as one wide MLP, with a slot for each row's each expert. The loader cannot know what to
 // read until the router's scores arrive, so it collects them and chooses the experts itself.
 //
-// The memory bus would idle until then. So for a single row the router also scores the layer's input, from before
-// attention, and the scouts fetch the experts of that guess into the L2 cache. No result depends on it.
+// The memory bus idles until then, so the router does not wait for its input, which is the layer's input plus OUT's
+// product. It scores the first in the phase GUESS, and adds the second in ROUTER, straight from what attention gave,
+// by the product of the two matrices. The norm's scale changes no ranking, and is applied to the experts' shares.
+//
+// For a single row, the scouts meanwhile fetch the best experts of GUESS into the L2 cache. No result depends on that.
+
+static_assert(EXPERTS <= 8 * BLOCKS, "a thread keeps one score from GUESS to ROUTER");
 
 // Orders as the score does, and names the expert in its low byte, where the first expert wins a tie.
 inline u32 ranking(float score, int expert) {
@@ -37,12 +42,12 @@ inline void choose_experts(const Mail* mail, u32 stamp, long long deadline) {
     float own[4] = {scores[row].x, scores[row].y, scores[row].z, scores[row].w};
     u32 chosen = rank_experts(own);
     float peak = score_of(__shfl_sync(ALL, chosen, 0));
-    float weight = lane < ACTIVE ? __expf(score_of(chosen) - peak) : 0, total = RENORMALIZE ? weight : 0;
-    UNROLL for (int i = 0; i < (RENORMALIZE ? 0 : 4); i++) total += present ? __expf(own[i] - peak) : 0;
-    total = sum_across<32>(total);
+    UNROLL for (int i = 0; i < (RENORMALIZE ? 0 : 4); i++)
+      if (present) shared.gaps[row][lane * 4 + i] = own[i] - peak;
     if (lane < ACTIVE) {
       shared.experts[row * ACTIVE + lane] = expert_of(chosen);
-      shared.shares[row * ACTIVE + lane] = __fdividef(weight, total);
+      shared.chosen_gaps[row * ACTIVE + lane] = score_of(chosen) - peak;
+      if (RENORMALIZE) shared.gaps[row][lane] = score_of(chosen) - peak;
     }
   }
   __syncwarp();
@@ -50,7 +55,10 @@ inline void choose_experts(const Mail* mail, u32 stamp, long long deadline) {
 }
 
 // What a row keeps of a gated value: its share in the row's own slots, and nothing in the others'.
-inline float routed_part(float value, int row, int column) {
+inline float routed_part(float value, int row, int column, float norm_scale) {
+  if (!EXPERTS) return value;
   int slot = column / MLP;
-  return !EXPERTS ? value : slot / greater(ACTIVE, 1) == row ? value * shared.shares[slot] : 0;
+  float total = 0;
+  for (int each = 0; each < RIVALS; each++) total += __expf(shared.gaps[row][each] * norm_scale);
+  return slot / greater(ACTIVE, 1) == row ? value * __fdividef(__expf(shared.chosen_gaps[slot] * norm_scale), total) : 0;
 }

@@ -10,6 +10,7 @@ struct Worker {
   u32 held, witness;  // of the stage that has been acquired: this lane's line, and see `release`
   int flip = 0;  // which of two buffers to fill before the next sync_workers
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  float guessed = 0;  // see routing.cuh
   u32 marked = clock();
 
   inline void mark(Phase phase, bool working) {
@@ -136,15 +137,17 @@ struct Worker {
     }
     flip ^= 1;
     if (M::BITS == 8) value *= SUM_LIFT;
-    if (M::NORMED) value *= rsqrtf(squares * (1.0f / HIDDEN) + (float)EPS);
+    float norm_scale = M::NORMED && PHASE != GUESS ? rsqrtf(squares * (1.0f / HIDDEN) + (float)EPS) : 1;
+    value *= norm_scale;
     float up = PHASE == GATE_UP ? __shfl_down_sync(ALL, value, 4) : 0;
     if (place >= count) return;
     if (PHASE == QKV_PHASE) post(&mail->qkv[row][line], value, stamp);
-    if (PHASE == ROUTER) post(&mail->scores[row][line], value, stamp);
-    if (PHASE == GUESS) post(&mail->guesses[line], value, stamp);
+    if (PHASE == ROUTER) post(&mail->scores[row][line], guessed + value, stamp);
+    if (PHASE == GUESS) guessed = value;
+    if (PHASE == GUESS && GUESSES) post(&mail->guesses[line], value, stamp);
     if (PHASE == GATE_UP && i < 4) {
       float gated = __fdividef(value, 1 + __expf(-value)) * up;
-      post(&mail->gated[row][tile * 4 + i], routed_part(gated, row, tile * 4), stamp);
+      post(&mail->gated[row][tile * 4 + i], routed_part(gated, row, tile * 4, norm_scale), stamp);
     }
     if (PHASE == OUT || PHASE == DOWN)
       post(PHASE == OUT ? &mail->middle[row][line] : &mail->hidden[row][line],
@@ -359,11 +362,11 @@ struct Worker {
     for (u32 stamp = 1; stamp <= LAYERS; stamp++) {
       const Layer& layer = shared.layers[stamp - 1];
       matrix<QKV_PHASE>(mail->hidden[0], stamp - 1, layer.attention_norm, stamp);
-      if (GUESSES) matrix<GUESS>(mail->hidden[0], stamp - 1, layer.mlp_norm, stamp);
+      if (EXPERTS) matrix<GUESS>(mail->hidden[0], stamp - 1, layer.mlp_norm, stamp);
       attend(context, layer, cos, sin, stamp);
       merge(stamp);
+      if (EXPERTS) matrix<ROUTER>(mail->attended[0], stamp, nullptr, stamp);
       matrix<OUT>(mail->attended[0], stamp, nullptr, stamp);
-      if (EXPERTS) matrix<ROUTER>(mail->middle[0], stamp, layer.mlp_norm, stamp);
       matrix<GATE_UP>(mail->middle[0], stamp, layer.mlp_norm, stamp);
       matrix<DOWN>(mail->gated[0], stamp, nullptr, stamp);
     }
