@@ -43,10 +43,9 @@ struct Worker {
     next.advance();
   }
 
-  // A tile's chunks must be taken in order.
-  template <Phase PHASE> inline Operand take_weights(int chunk) {
+  // A tile's chunks must be taken in order. This one is in a stage that has `parts` of them.
+  template <Phase PHASE> inline Operand take_weights(int chunk, int part, int parts) {
     using M = Matrix<PHASE>;
-    int part = chunk % M::PACK;
     if (part == 0) held = acquire();
     u32 line = held + (part * CHUNK + warp * SLICE) * M::BITS / 8 + lane / 8 * 16;
     const u32* scales = &shared.scales[next.stage * STAGE_SCALES + (part * SCALED_WARPS + warp % SCALED_WARPS) * 8];
@@ -55,7 +54,7 @@ struct Worker {
       if (M::has(chunk, warp * SLICE + k * 32 * M::PACK)) loaded[k] = witnessed(load_matrices(line + 64 * k));
     u32 own = M::BITS < 16 ? scales[lane / 4] : 0;
     witness |= own;
-    if (part == M::PACK - 1 || chunk == M::CHUNKS - 1) release();
+    if (part == parts - 1) release();
 
     Operand weights = {{}, __uint_as_float(M::BITS == 4 ? own & ~15u : own)};
     UNROLL for (int k = 0; k < SLICE / 32; k++) {
@@ -80,6 +79,15 @@ struct Worker {
         if (M::COLUMNS % 64 && !M::has(chunk, warp * SLICE + k * 64 + 32)) x.z = x.w = 0;
       }
     return inputs;
+  }
+
+  // Without a branch between them, a stage's chunks overlap. A matrix of one chunk has its `inputs` already.
+  template <Phase PHASE, int PARTS, class Sums> inline void add_stage(Sums& total, int stage, Inputs& inputs) {
+    using M = Matrix<PHASE>;
+    UNROLL for (int part = 0; part < PARTS; part++) {
+      if (M::CHUNKS > 1) inputs = take_inputs<PHASE>(stage * M::PACK + part);
+      total.add(inputs, take_weights<PHASE>(stage * M::PACK + part, part, PARTS));
+    }
   }
 
   template <int BITS> inline void keep(const Total<BITS>& total, int place) {
@@ -167,8 +175,10 @@ struct Worker {
     Operand early[greater(EARLY, 1)][M::CHUNKS];
     Inputs inputs;
     UNROLL for (int place = 0; place < EARLY; place++)
-      UNROLL for (int chunk = 0; chunk < M::CHUNKS; chunk++)
-        early[place][chunk] = place < tiles ? take_weights<PHASE>(chunk) : Operand{};
+      UNROLL for (int chunk = 0; chunk < M::CHUNKS; chunk++) {
+        int part = chunk % M::PACK, parts = lesser(M::PACK, M::CHUNKS - (chunk - part));
+        early[place][chunk] = place < tiles ? take_weights<PHASE>(chunk, part, parts) : Operand{};
+      }
     float squares[ROWS] = {};
     gather<PHASE>(source, source_stamp, norm, squares);
     mark(PHASE, false);
@@ -188,13 +198,9 @@ struct Worker {
     do {
       for (; EARLY < MOST && place < min(BUNCH, tiles); place++) {
         Total<M::BITS> total;
-        for (int stage = 0; stage < ceil_div(M::CHUNKS, M::PACK); stage++)
-          UNROLL for (int part = 0; part < M::PACK; part++) {
-            int chunk = stage * M::PACK + part;
-            if (M::CHUNKS % M::PACK && chunk >= M::CHUNKS) break;
-            if (M::CHUNKS > 1) inputs = take_inputs<PHASE>(chunk);
-            total.add(inputs, take_weights<PHASE>(chunk));
-          }
+        constexpr int WHOLE = M::CHUNKS / M::PACK, REST = M::CHUNKS % M::PACK;
+        for (int stage = 0; stage < WHOLE; stage++) add_stage<PHASE, M::PACK>(total, stage, inputs);
+        add_stage<PHASE, REST>(total, WHOLE, inputs);
         keep(total, place);
       }
       finish<PHASE>(first, min(BUNCH, tiles), stamp);
