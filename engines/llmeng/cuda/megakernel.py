@@ -24,6 +24,7 @@ ACTIVATION_BYTES = 100 * 1024  # of the shared memory; most of the rest is the r
 MAX_SPLITS = 16
 WEIGHT_BITS = {"none": 16, "fp8": 8, "awq": 4}
 GROUP = 128  # columns that a warp multiplies at once, and so the only group that a scale may cover
+LINE_BYTES = 2048  # of each line of a matrix, in a whole stage
 SMALL_LAYER = 2**26  # parameters; below this, a layer's time goes as much to hand-overs as to reading weights
 UNEVEN_PAGES = 32  # The time to attend over this many is about what the megakernel saves on a layer.
 PHASES = ("qkv", "attention", "merge", "out", "router", "gate_up", "down", "head", "guess")
@@ -68,7 +69,8 @@ def _pacing(config: ModelConfig) -> dict[str, int]:
     if sum(each.experts * each.rows * each.columns for each in projections(config).values()) < SMALL_LAYER:
         in_flight = 2
     elif config.quantization.method != "none":
-        in_flight, ahead = (5, 0) if config.experts else (3, 16)
+        short_stages = config.experts or config.hidden * WEIGHT_BITS[config.quantization.method] // 8 % LINE_BYTES
+        in_flight, ahead = 4 if short_stages else 3, 0 if config.experts else 16
     return {"IN_FLIGHT": in_flight, "AHEAD": ahead, "SCOUT_PAUSE": 90, "GUESS_PAUSE": 170}
 
 

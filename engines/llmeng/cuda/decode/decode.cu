@@ -1,9 +1,9 @@
 // One decode step of up to 8 rows, all layers, in one launch. megakernel.py defines the model's constants. A row is a
 // sequence's newest token, or a guess that follows the row before it.
 //
-// There is one block on each multiprocessor. In each, a loader warp streams the block's share of every matrix, and
-// of the KV cache, through a ring in shared memory. It depends on nothing that the step computes but a router's
-// choice, so it keeps the memory bus busy while the eight worker warps wait for other blocks. A scout warp runs ahead.
+// There is one block on each multiprocessor. In each, loader warps stream the block's share of every matrix, and
+// of the KV cache, through a ring in shared memory. They need nothing that the step computes but a router's
+// choice, so they keep the memory bus busy while the eight worker warps wait for other blocks. A scout warp runs ahead.
 // Weights and cache stay in their own formats until they are in registers; activations are always bfloat16.
 //
 // Blocks meet at no barrier. They pass activations as "mail": float32 words in global memory whose low byte is a
@@ -43,11 +43,12 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 128, 1) decode(
   if (TIMELINE && thread < 2 * PHASES) shared.cycles[thread / 2][thread % 2] = 0;
   __syncthreads();
 
-  // Registers pass between whole groups of four warps, so two idle warps come along. A spill would go to the L2 cache.
+  // Registers pass between whole groups of four warps, so an idle warp comes along. A spill would go to the L2 cache.
   if (thread >= WORKERS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
-    if (thread < WORKERS + 32) Loader{deadline, mail}.run(Context(rows, tables), norm, head);
-    else if (thread < WORKERS + 64) Scout{deadline, mail}.run(Context(rows, tables), norm, head);
+    int warp = (thread - WORKERS) / 32;
+    if (warp < LOADERS) Loader{deadline, mail, warp % LOADERS}.run(Context(rows, tables), norm, head);
+    else if (warp == LOADERS) Scout{deadline, mail}.run(Context(rows, tables), norm, head);
     return;
   }
   asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");

@@ -91,6 +91,7 @@ inline void prefetch_norm(const bf16* weights, int count) {
 template <int SCALES, int CELLS = 0> struct Stage {
   const char* line;
   int bytes, pieces = 1;
+  int scouted = bytes;  // Each fetch takes its time, so a scout joins a tile's short last stage to the one before.
   const u32* scales[greater(SCALES, 1)];  // entries l, l + 32 and so on
 };
 
@@ -104,6 +105,8 @@ template <Phase PHASE, class Reader> inline void read_matrix(Reader& reader, con
       int columns = min(SPAN, M::WIDTH - column), pieces = M::SLOTTED && M::PACK > 1 ? columns / M::STEP : 1;
       Stage<SCALES, CELLS> stage{M::values(matrix, tile, lane % 8, column + min(lane / 8, pieces - 1) * M::STEP),
                                  (M::SLOTTED ? M::STEP : columns) * M::BITS / 8, pieces};
+      if (int left = M::WIDTH - column; !M::SLOTTED)
+        stage.scouted = (column && left < SPAN ? 0 : left < 2 * SPAN ? left : SPAN) * M::BITS / 8;
       UNROLL for (int each = 0; each < SCALES; each++) {
         // Slices beyond the matrix get some real scale too: their products are zeros, which NaN would spoil.
         int slice = each * 4 + lane / 8, offset = min(slice % SCALED_WARPS * SLICE, M::STEP - 1);

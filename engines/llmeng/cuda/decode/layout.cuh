@@ -1,6 +1,7 @@
 // Sizes, and the layout of global and shared memory.
 
 constexpr int WARPS = 8, WORKERS = 32 * WARPS;
+constexpr int LOADERS = 2;  // warps; one starts its copies too slowly to make up for a wait
 constexpr int SLICE = 128, CHUNK = WARPS * SLICE;  // columns of a stage: for one warp, and in all
 constexpr int PITCH = 2 * CHUNK + 16;              // bytes; the padding puts a stage's 8 lines in different banks
 static_assert(PAGE == 64);                         // tokens in a cache block: its keys are one stage, its values one
@@ -23,7 +24,7 @@ enum Phase { QKV_PHASE, ATTENTION, MERGE, OUT, ROUTER, GATE_UP, DOWN, HEAD, GUES
 // A stage of a quantized matrix holds several chunks, and comes with their scales: [chunk][warp, if GROUPED][line].
 constexpr int SCALED_WARPS = GROUPED ? WARPS : 1;
 constexpr int STAGE_SCALES = WEIGHT_BITS < 16 ? 16 / WEIGHT_BITS * SCALED_WARPS * 8 : 0;
-constexpr int FILLERS = STAGE_SCALES ? 33 : 1;  // arrivals that fill a stage: its lines, and each lane's scales
+constexpr int FILLERS = LOADERS * (STAGE_SCALES ? 33 : 1);  // arrivals: for the lines, and each lane's scales
 constexpr int HEAD_BYTES = DIM * CACHE_BITS / 8;
 
 struct Layer {

@@ -7,6 +7,7 @@
 struct Loader {
   long long deadline;
   const Mail* mail;
+  int own;  // Every LOADERS-th line of a stage, from this one on.
   Cursor next, oldest;
   int started = 0, spare = IN_FLIGHT;  // stages; more in flight would make the workers' polls queue behind them
 
@@ -23,15 +24,15 @@ struct Loader {
     u32 line = address(shared.ring[next.stage][lane % 8]) + lane / 8 * (CHUNK * WEIGHT_BITS / 8);
     if (lane == 0)
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                   ::"r"(filled), "r"(CELLS ? 0 : 8 * stage.pieces * stage.bytes) : "memory");
+                   ::"r"(filled), "r"(CELLS ? 0 : ceil_div(8 * stage.pieces - own, LOADERS) * stage.bytes) : "memory");
     __syncwarp();
     if (CELLS) copy_cells<greater(CELLS, 1)>(stage.line, stage.pieces);
-    else if (lane < 8 * stage.pieces)
+    else if (lane < 8 * stage.pieces && lane % LOADERS == own)
       asm volatile(READ_ONCE("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                              "[%0], [%1], %2, [%3], once;")
                    ::"r"(line), "l"(stage.line), "r"(stage.bytes), "r"(filled) : "memory");
     UNROLL for (int each = 0; each < SCALES; each++)
-      if (each * 32 + lane < STAGE_SCALES)
+      if (each * 32 + lane < STAGE_SCALES && each % LOADERS == own)
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                      ::"r"(address(&shared.scales[next.stage * STAGE_SCALES + each * 32 + lane])),
                        "l"(stage.scales[each]) : "memory");
@@ -41,7 +42,7 @@ struct Loader {
 
   // Bulk copies start one after the other, too slowly for lines this short.
   template <int CELLS> inline void copy_cells(const char* line, int pieces) const {
-    ROLLED for (int piece = 0; piece < pieces; piece++) {
+    ROLLED for (int piece = own; piece < pieces; piece += LOADERS) {
       auto source = reinterpret_cast<const char*>(__shfl_sync(ALL, reinterpret_cast<long long>(line), piece * 8));
       u32 target = address(shared.ring[next.stage]) + piece * (CHUNK * WEIGHT_BITS / 8);
       UNROLL for (int first = 0; first < 8 * CELLS; first += 32)
@@ -72,10 +73,11 @@ struct Scout {
     for (reached++; reached > shared.started + AHEAD; check(deadline)) __nanosleep(50);
     if (reached <= shared.started + 1) return;
     UNROLL for (int each = 0; each < SCALES; each++) asm volatile("prefetch.global.L2 [%0];" ::"l"(stage.scales[each]));
+    if (!stage.scouted) return;
     for (int each = 0; each < (CELLS ? 2 * stage.pieces : 8); each++) {
-      pause(SCOUT_PAUSE);
+      pause(CELLS ? SCOUT_PAUSE : SCOUT_PAUSE * stage.scouted / (2 * CHUNK));
       if (threadIdx.x % 32 == (CELLS ? each * 4 : each) && threadIdx.x % 32 < 8 * stage.pieces)
-        prefetch(stage.line, (CELLS ? 4 : 1) * stage.bytes);
+        prefetch(stage.line, (CELLS ? 4 : 1) * stage.scouted);
     }
   }
 

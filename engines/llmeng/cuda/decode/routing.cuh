@@ -60,5 +60,6 @@ inline float routed_part(float value, int row, int column, float norm_scale) {
   int slot = column / MLP;
   float total = 0;
   for (int each = 0; each < RIVALS; each++) total += __expf(shared.gaps[row][each] * norm_scale);
-  return slot / greater(ACTIVE, 1) == row ? value * __fdividef(__expf(shared.chosen_gaps[slot] * norm_scale), total) : 0;
+  return slot / greater(ACTIVE, 1) == row ? value * __fdividef(__expf(shared.chosen_gaps[slot] * norm_scale), total)
+                                          : 0;
 }
