@@ -8,6 +8,7 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 
@@ -209,7 +210,7 @@ def test_megakernel_gives_the_same_bits_every_time(model, layers, make_config):
 )
 def test_megakernel_reads_quantized_weights_and_cache(model, quantization, kv_cache, make_config):
     """It does not round its inputs, so on a given cache it must be as close as bfloat16 is, and free of races."""
-    torch.manual_seed(0)  # On about one cache in 13, rounding tips a near tie in the tiny mixture's router.
+    torch.manual_seed(0)
     config = make_config(**MODELS[model], vocab=5003, quantization=quantization)
     checked = Checked(config, make_settings(megakernel="on", eager=True, kv_cache=kv_cache, max_batch_tokens=24), 160)
     runner, (_, exact_weights, _), (rounding, weights, cache) = checked.runner, *checked.references
@@ -222,8 +223,10 @@ def test_megakernel_reads_quantized_weights_and_cache(model, quantization, kv_ca
         (reference_ops(EXACT, layout), exact_weights, exact_cache),
         (reference_ops(unrounded, layout), weights, cache),
     ]
+    # Rounding tips a router's near ties, in the reference too. It takes many rows to compare how often.
+    starts = (*(range(900, 1000) if config.experts else ()), 1200, 1151, 1152, 1100, 1279)
     for rows in runner.megakernels:
-        for start in (1200, 1151, 1152, 1100, 1279):
+        for start in starts:
             batch = [
                 Chunk([start + n], start - 150 * n, array("i", range(20 * n, 20 * n + 20)), n, Sampling())
                 for n in range(rows)
@@ -369,6 +372,16 @@ def test_schemas_and_penalties_hold_with_a_batch_in_flight(
         assert set(written) <= {n, "x"}
     assert [token.id for token in biased] == [7] * 30
     assert (stats.draft_tokens > 0) == (speculative != "none")
+
+
+def test_large_masks_outlast_the_forward_pass_that_they_wait_behind():
+    from engines.llmeng.cuda.constraints import LARGE_BYTES, CudaConstrainer
+
+    constrainer, copies = CudaConstrainer(), []
+    for value in range(4):
+        torch.cuda._sleep(10**7)
+        copies.append(constrainer.send(np.full(LARGE_BYTES, value, np.int32)).clone())
+    assert [each.unique().tolist() for each in copies] == [[0], [1], [2], [3]]
 
 
 def test_a_separate_draft_prepares_guesses_in_its_own_process(generate, make_requests, tmp_path, monkeypatch):

@@ -267,10 +267,10 @@ def test_delta_net(make_config, both_ops, net, dtype):
     assert torch.equal(ours.recent.float(), theirs.recent)
 
 
-def draw(ops, logits, samplings, position=0):
+def draw(ops, logits, samplings, position=0, **options):
     batch = [Chunk([1], position, array("i", [0]), 0, sampling) for sampling in samplings]
     last_tokens = torch.zeros(SEATS + 1, dtype=torch.int32, device=DEVICE)
-    tokens = ops.sample(logits.expand(len(batch), -1).contiguous(), upload(batch), last_tokens).tolist()
+    tokens = ops.sample(logits.expand(len(batch), -1).contiguous(), upload(batch), last_tokens, **options).tolist()
     assert last_tokens[0].item() in tokens
     return tokens
 
@@ -294,6 +294,14 @@ def test_the_floor_is_the_one_that_sorting_finds(make_config, both_ops, dtype):
         logits[:, 7] = -torch.inf
         expected = [lowest_kept(row.float() / 0.5, *cut).item() * 0.5 for row, cut in zip(logits, cuts, strict=True)]
         assert fast.find_floors(logits, inputs).tolist() == expected
+
+
+def test_a_draw_is_the_same_whether_or_not_the_batch_has_cuts(make_config, both_ops):
+    fast, _ = both_ops(make_config(vocab=5000), torch.float16)
+    logits, samplings = noise(5000, dtype=torch.float16), [Sampling(), Sampling(1.0, seed=1), Sampling(1.0, seed=2)]
+    tokens = draw(fast, logits, samplings, cuts=False)
+    assert len(set(tokens)) == 3
+    assert draw(fast, logits, samplings) == tokens
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["triton", "reference"])

@@ -39,12 +39,13 @@ class TritonOps(TorchOps):
         assert self.config.delta
         return recall(self.config.delta, projected, layer, recurrent, inputs)
 
-    def sample(self, logits: Tensor, inputs: Inputs, last_tokens: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, inputs: Inputs, last_tokens: Tensor, *, cuts: bool = True) -> Tensor:
+        """Without `cuts`, no row has a top-k or top-p."""
         if logits.itemsize > 2:  # too many values for the histogram
             return super().sample(logits, inputs, last_tokens)
         rows, vocab = logits.shape
         parts = cdiv(vocab, RACE_BLOCK)
-        floors, tokens = self.find_floors(logits, inputs), self._tokens[:rows]
+        floors, tokens = self.find_floors(logits, inputs) if cuts else None, self._tokens[:rows]
         scores, ids = logits.new_empty(rows, parts, dtype=torch.float32), self._tokens.new_empty(rows, parts)
         sampling.race[rows, parts](scores, ids, logits, inputs.rows, floors, vocab, RACE_BLOCK, num_warps=8)
         sampling.pick[(rows,)](tokens, last_tokens, scores, ids, inputs.rows, vocab, parts, next_power_of_2(parts))

@@ -4,7 +4,8 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,6 +32,8 @@ SHARING_BUCKETS = (  # fewer of both kinds, as each graph lengthens the start
 )
 PREFILLS_IN_A_GRAPH = 16
 
+T = TypeVar("T")
+
 
 class Route(NamedTuple):
     shape: Shape
@@ -42,9 +45,13 @@ class Route(NamedTuple):
 
 
 @dataclass
-class Captured:
+class Captured(Generic[T]):
     graph: torch.cuda.CUDAGraph
-    outputs: tuple[Inputs, Tensor, Tensor]
+    outputs: T
+
+    def replay(self) -> T:
+        self.graph.replay()
+        return self.outputs
 
 
 class CudaRunner(Runner):
@@ -54,7 +61,9 @@ class CudaRunner(Runner):
         super().__init__(ops, weights, cache)
         self.constrainer, self.tails = CudaConstrainer(), TritonTails(cache)
         self.megakernels: dict[int, Megakernel] = {}  # by rows
-        self.graphs: dict[Route, Captured] = {}
+        self.graphs: dict[Route, Captured[tuple[Inputs, Tensor]]] = {}
+        self._samplers: dict[tuple[Shape, bool], Captured[Tensor]] = {}  # by whether they apply top-k and top-p
+        self._sample = partial(ops.sample, last_tokens=cache.last_tokens)
         self._forced = settings.megakernel == "on"
         # NCCL's watchdog thread asks after events, which would spoil a capture that guards all threads.
         self._capture_mode = "thread_local" if settings.tensor_parallel > 1 else "global"
@@ -72,13 +81,17 @@ class CudaRunner(Runner):
         staging = [torch.empty(size, dtype=torch.int32, pin_memory=True) for _ in range(2 + 2 * settings.draft_tokens)]
         self._staging = itertools.cycle([(each, each.numpy().data.cast("B")) for each in staging])
 
-    def compute(self, batch: Batch) -> tuple[Inputs, Tensor, Tensor]:
+    def compute(self, batch: Batch) -> tuple[Inputs, Tensor]:
         route, sharing = self.route(batch)
         self._send(batch, route.shape, sharing)
-        if captured := self.graphs.get(route):
-            captured.graph.replay()
-            return captured.outputs
-        return self._run(route)
+        captured = self.graphs.get(route)
+        return captured.replay() if captured else self._run(route)
+
+    def sample(self, batch: Batch, inputs: Inputs, logits: Tensor) -> Tensor:
+        """However they were computed, the inputs and logits of one shape lie at the same addresses."""
+        cuts = any(chunk.sampling.top_k or chunk.sampling.top_p < 1 for chunk in batch)
+        captured = self._samplers.get((inputs.shape, cuts))
+        return captured.replay() if captured else self._sample(logits, inputs, cuts=cuts)
 
     def route(self, batch: Batch) -> tuple[Route, Sharing | None]:
         """The smallest megakernel or bucket that holds the batch; failing that, its exact shape."""
@@ -113,7 +126,9 @@ class CudaRunner(Runner):
         """Compile every kernel now, so that no request waits for one."""
         for shape in self._warm_shapes:
             self._send([], shape)
-            inputs, logits, tokens = self._run(Route(shape))
+            inputs, logits = self._run(Route(shape))
+            for cuts in (False, True):
+                tokens = self._sample(logits, inputs, cuts=cuts)
             torch.cuda.synchronize()
         zeros = self._packed.new_zeros(1, 3)  # as a chunk: row 0, which is padding, without guesses
         self.constrainer.forbid(logits, zeros[0, :1], self._packed.new_zeros(1, -(-logits.shape[1] // 32)))
@@ -140,20 +155,29 @@ class CudaRunner(Runner):
         routes = [Route(shape) for shapes in self._buckets.values() for shape in shapes]
         routes += [Route.decoding(rows, megakernel=True) for rows in self.megakernels]
         pool = torch.cuda.graph_pool_handle()
+
+        def captured(work: Callable[[], T]) -> Captured[T]:
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, self._capture_mode)
+            outputs = work()
+            graph.capture_end()
+            return Captured(graph, outputs)
+
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # The allocator keeps what one stream has freed from all others.
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             self.warm_up()  # cuBLAS allocates for each new stream, which it must not do in a capture.
             torch.cuda.empty_cache()
             for route in sorted(routes, reverse=True):
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, self._capture_mode)
-                outputs = self._run(route)
-                graph.capture_end()
-                self.graphs[route] = Captured(graph, outputs)
-        for route, captured in self.graphs.items():  # The first replay uploads a graph, which takes milliseconds.
+                self.graphs[route] = captured(partial(self._run, route))
+                inputs, logits = self.graphs[route].outputs
+                for cuts in (False, True):
+                    self._samplers[route.shape, cuts] = captured(partial(self._sample, logits, inputs, cuts=cuts))
+        for route, graph in self.graphs.items():  # The first replay uploads a graph, which takes milliseconds.
             self._send([], route.shape)
-            captured.graph.replay()
+            graph.replay()
+            for cuts in (False, True):
+                self._samplers[route.shape, cuts].replay()
             torch.cuda.synchronize()
         self._send([], self._largest)
         self._run(Route(self._largest))  # If the largest step cannot have its memory, better now than under load.
@@ -175,10 +199,8 @@ class CudaRunner(Runner):
         if self._speculates and has_held_tokens(batch):
             self.tails.place(Inputs.view(self._packed, shape))
 
-    def _run(self, route: Route) -> tuple[Inputs, Tensor, Tensor]:
+    def _run(self, route: Route) -> tuple[Inputs, Tensor]:
         inputs = Inputs.view(self._packed, route.shape)
         if route.megakernel:
-            logits = self.megakernels[route.shape.rows].forward(inputs)
-        else:
-            logits = forward(self.ops, self.weights, self.cache, inputs)
-        return inputs, logits, self.ops.sample(logits, inputs, self.cache.last_tokens)
+            return inputs, self.megakernels[route.shape.rows].forward(inputs)
+        return inputs, forward(self.ops, self.weights, self.cache, inputs)

@@ -30,9 +30,8 @@ class _Step:
     rows: Batch  # the same list, unless there are guesses
     inputs: Inputs
     logits: Tensor
-    tokens: Tensor  # one for each row
     scored: list[tuple[int, Scores]]  # the targets' scores, by row
-    wait: Callable[[], Sampled] = field(init=False)  # once it has been sampled for good
+    wait: Callable[[], Sampled] = field(init=False)  # once it has been sampled
 
 
 class Runner:
@@ -61,24 +60,26 @@ class Runner:
         if any(chunk.constrained for chunk in batch):
             self._unconstrained = step
             return lambda: step.wait()
-        return self._finish(step)
+        return self._finish(step, self.sample(rows, *outputs))
 
     @torch.inference_mode()
     def constrain(self, constraints: Constraints) -> None:
         step, self._unconstrained = self._unconstrained, None
         assert step
-        if constraints.rows or constraints.masked:  # A graph has sampled already, but from the plain logits.
-            reported = any(chunk.sampling.logprobs is not None for chunk in step.batch)
-            logits = step.logits.clone() if reported else step.logits
-            self.constrainer.apply(logits, constraints)
-            step.tokens = self.ops.sample(logits, step.inputs, self.cache.last_tokens)
-        step.wait = self._finish(step)
+        logits = step.logits
+        if any(chunk.sampling.logprobs is not None for chunk in step.batch):
+            step.logits = logits.clone()  # Logprobs are those of the model.
+        self.constrainer.apply(logits, constraints)
+        step.wait = self._finish(step, self.sample(step.rows, step.inputs, logits))
 
-    def compute(self, batch: Batch) -> tuple[Inputs, Tensor, Tensor]:
-        """The inputs, logits and sampled tokens of a batch `as_rows`, all of which may be padded."""
+    def compute(self, batch: Batch) -> tuple[Inputs, Tensor]:
+        """The inputs and logits of a batch `as_rows`, both of which may be padded."""
         inputs = self.upload(batch)
-        logits = forward(self.ops, self.weights, self.cache, inputs)
-        return inputs, logits, self.ops.sample(logits, inputs, self.cache.last_tokens)
+        return inputs, forward(self.ops, self.weights, self.cache, inputs)
+
+    def sample(self, batch: Batch, inputs: Inputs, logits: Tensor) -> Tensor:
+        """A token for each row. The tensors are those that `compute` last gave."""
+        return self.ops.sample(logits, inputs, self.cache.last_tokens)
 
     def upload(self, batch: Batch) -> Inputs:
         shape = Shape.of(batch)
@@ -95,10 +96,9 @@ class Runner:
         cache = self.cache
         return pack(batch, shape, cache.block_size, cache.blocks * cache.block_size, cache.seats, sharing)
 
-    def _finish(self, step: _Step) -> Callable[[], Sampled]:
+    def _finish(self, step: _Step, tokens: Tensor) -> Callable[[], Sampled]:
         """Accept guesses, score what was asked for, and start the copies to the host."""
-        rows, tokens = step.rows, step.tokens
-        tracked = self._tracked(step)
+        rows, tracked = step.rows, self._tracked(step)
         results = [tokens, *(tensor for _, scores in step.scored for tensor in scores)]
         asked = {row: chunk.sampling.logprobs for row, chunk in enumerate(rows) if chunk.sampling.logprobs is not None}
         if tracked:
@@ -134,7 +134,7 @@ class Runner:
             row += 1 + len(chunk.guesses)
         return tracked
 
-    def _compute_and_score(self, batch: Batch, scored: list[tuple[int, Scores]]) -> tuple[Inputs, Tensor, Tensor]:
+    def _compute_and_score(self, batch: Batch, scored: list[tuple[int, Scores]]) -> tuple[Inputs, Tensor]:
         """Like `compute`, and adds to `scored` the scores of the chunks' targets, a slice at a time."""
         inputs, products, first = self.upload(batch), self.ops.products, 0
         states = final_states(self.ops, self.weights, self.cache, inputs, every_token=True)
@@ -146,8 +146,7 @@ class Runner:
                 scored.append((row, _score(logits, targets, chunk.sampling.logprobs or 0)))
             first += len(chunk.tokens)
         last = states[inputs.rows[:, Field.LAST]]
-        logits = products.logits(last, self.weights.head, self.ops.room_for_logits(last))
-        return inputs, logits, self.ops.sample(logits, inputs, self.cache.last_tokens)
+        return inputs, products.logits(last, self.weights.head, self.ops.room_for_logits(last))
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(list(values)).to(self.cache.kv.device, non_blocking=True)

@@ -106,7 +106,7 @@ def race(best_scores, best_ids, logits, rows, floors, VOCAB: tl.constexpr, BLOCK
         # An unlikely token wins only by a tiny draw, where 1 - uniform has lost the digits that matter.
         exponential = tl.where(uniform < 1e-3, uniform * (1 + uniform / 2), -tl.log(1 - uniform))
         noisy = scores - temperature * tl.log(exponential)
-        scores = tl.where(scores >= tl.load(floors + index), noisy, -float("inf"))
+        scores = noisy if floors is None else tl.where(scores >= tl.load(floors + index), noisy, -float("inf"))
     score, place = tl.max(scores, 0, return_indices=True)
     tl.store(best_scores + index * tl.num_programs(1) + part, score)
     tl.store(best_ids + index * tl.num_programs(1) + part, part * BLOCK + place)

@@ -75,13 +75,13 @@ class Outcomes:
         Sampling again without the winner ranks the tokens under the same noise that the model will draw.
         """
         runner, rows = self._runner, as_rows(verified)
-        inputs, logits, _ = runner.compute(rows)
+        inputs, logits = runner.compute(rows)
         guessed = [token for chunk in verified for token in (*chunk.guesses, None)]
         ranks: list[list[int]] = []
         for _ in range(count):
             taken = [(row, token) for row, token in enumerate(ranks[-1] if ranks else guessed) if token is not None]
             logits[tuple(torch.tensor(taken, device=logits.device).T)] = -torch.inf
-            ranks.append(runner.ops.sample(logits, inputs, runner.cache.last_tokens).tolist()[: len(rows)])
+            ranks.append(runner.sample(rows, inputs, logits).tolist()[: len(rows)])
         return ranks
 
     def _branch(self, likeliest: list[tuple[Chunk, int]]) -> list[Chunk]:
