@@ -5,7 +5,8 @@ engines:
   - {engine: sglang, settings: {attention_backend: fa3}}
   - llmeng
 models: Qwen/Qwen3-0.6B
-settings: {dummy_weights: true, dtype: bfloat16, max_context: 4096}
+# No max_context: SGLang captures no graph for a batch of prompts that is longer than that.
+settings: {dummy_weights: true, dtype: bfloat16}
 data: in_out_1024_128
 rate_type: throughput
 requests: 256
