@@ -1,6 +1,7 @@
 """Penalties, biases and grammars: against their definitions, and however the sequences are scheduled."""
 
 import json
+import threading
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from engines.llmeng.loop import make_engine
 from engines.llmeng.messages import Generate, Rules, Sampling
 from engines.llmeng.model.constraints import Constrainer
 from engines.llmeng.scheduling.blocks import BlockPool
-from engines.llmeng.scheduling.grammars import Grammars
+from engines.llmeng.scheduling.grammars import COMPILING_THREADS, Grammars
 from engines.llmeng.scheduling.guide import Guide
 from engines.llmeng.settings import Settings
 
@@ -142,6 +143,20 @@ def test_others_go_on_while_a_grammar_compiles(config, grammars):
     compiled[1].set_result(matcher)
     assert [token.request for _ in range(5) for token in engine.step()] == [1, 1]
     assert engine.idle
+
+
+def test_a_grammar_does_not_wait_for_all_the_choices_of_a_slow_one(grammars, monkeypatch):
+    may_end = threading.Semaphore(0)
+    monkeypatch.setattr(grammars, "_compile", lambda grammar: grammar == "quick" or may_end.acquire(timeout=20))
+    slow = [grammars.compile("slow") for _ in range(COMPILING_THREADS + 9)]
+    quick = grammars.compile("quick")
+    assert slow.pop().cancel()
+    may_end.release(2)
+    try:
+        assert quick.result(timeout=10)
+    finally:
+        may_end.release(len(slow))
+    assert all(each.result(timeout=10) for each in slow)
 
 
 def test_no_two_sequences_share_a_lexer(config, grammars, monkeypatch):

@@ -1,6 +1,8 @@
 """llguidance's grammars for one model: compiling them, and the tokens that they allow."""
 
 import os
+import threading
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +28,8 @@ class Grammars:
         self._folder = folder
         self._config = config
         self._threads = ThreadPoolExecutor(COMPILING_THREADS)
+        self._asked: dict[str, deque[Future[LLMatcher]]] = {}  # by grammar, in the order of their turns
+        self._lock = threading.Lock()
         self._indexed = self._threads.submit(self._index)
         wait([self._indexed])
 
@@ -33,8 +37,13 @@ class Grammars:
         """In a thread. A bad grammar leaves the matcher in its error state.
 
         Each sequence needs its own: those from `deep_copy` share a locked lexer, and so compute their masks in turn.
+        Grammars take turns, so that the many choices of a slow one do not hold up another.
         """
-        return self._threads.submit(self._compile, grammar)
+        compiled: Future[LLMatcher] = Future()
+        with self._lock:
+            self._asked.setdefault(grammar, deque()).append(compiled)
+        self._threads.submit(self._compile_next)
+        return compiled
 
     def masks(self, matchers: list[tuple["LLMatcher", list[int]]]) -> bytes:
         """For each matcher, a mask for its next token and one after each of its guesses, computed in threads.
@@ -56,6 +65,18 @@ class Grammars:
         if guessing:
             numpy.fill_next_token_bitmask_par_with_draft_tokens(self._executor, guessing, masks)
         return masks.tobytes()
+
+    def _compile_next(self) -> None:
+        with self._lock:
+            waiting = self._asked.pop(grammar := next(iter(self._asked)))
+            compiled = waiting.popleft()
+            if waiting:
+                self._asked[grammar] = waiting
+        if compiled.set_running_or_notify_cancel():
+            try:
+                compiled.set_result(self._compile(grammar))
+            except BaseException as error:  # A panic in Rust is no Exception.
+                compiled.set_exception(error)
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
