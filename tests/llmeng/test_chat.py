@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from engines.llmeng.api.calls import BareCalls, TaggedCalls, reader_for
 from engines.llmeng.api.chat import Message, load_chat_template
-from engines.llmeng.api.grammar import TAGS, reply_grammar
+from engines.llmeng.api.grammar import TAGS, reply_grammar, special_texts
 from engines.llmeng.api.reasoning import ReasoningReader, stage_after
 from engines.llmeng.api.tools import Function, calls_schema
 from engines.llmeng.scheduling.grammars import Grammars
@@ -164,6 +164,19 @@ def test_a_template_shows_how_its_calls_are_read(body, kind, byte_tokenizer):
 def test_reasoning_however_the_text_is_cut(size, prompt, text, reasoning, content):
     results = read(ReasoningReader(stage_after(prompt)), text, size)
     assert ["".join(each) for each in zip(*results, strict=True)] == [reasoning, content]
+
+
+@pytest.mark.parametrize(("adding", "text"), [("add_tokens", "<think>"), ("add_special_tokens", "[é]")])
+def test_a_schema_may_fix_text_that_spells_a_special_token(adding, text, byte_tokenizer, make_config, tmp_path):
+    tokenizer = Tokenizer.from_str(byte_tokenizer.to_str())
+    getattr(tokenizer, adding)([text])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    grammars = Grammars(tmp_path, msgspec.structs.replace(make_config(), eos_ids=(256,)))
+    matcher = grammars.compile(reply_grammar({"const": text}, special=special_texts(tokenizer))).result()
+    for token in byte_tokenizer.encode(f'"{text}"').ids:
+        assert int.from_bytes(matcher.compute_bitmask(), "little") >> token & 1
+        matcher.consume_token(token)
+    assert matcher.is_accepting()
 
 
 @pytest.mark.parametrize("adding", [None, "add_tokens", "add_special_tokens"])

@@ -304,6 +304,11 @@ def test_random_weights_still_write_what_a_schema_allows(tiny):
     assert all(2 <= len(reply["sizes"]) <= 3 and set(reply["sizes"]) <= set(range(1, 10)) for reply in replies)
 
 
+def test_a_schemas_text_is_not_taken_for_the_end_token(real):
+    (choice,) = complete(real, extra_body={"response_format": with_schema({"const": "<|im_end|>"})}).choices
+    assert (choice.text, choice.finish_reason) == ('"<|im_end|>"', "stop")
+
+
 def test_a_tool_choice_forces_a_call_that_fits_the_tool(real):
     unit = {"$defs": {"unit": {"enum": ["C", "F"]}}, "properties": {"unit": {"$ref": "#/$defs/unit"}}}
     parameters = {"type": "object", **unit, "required": ["unit"], "additionalProperties": False}

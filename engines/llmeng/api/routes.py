@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from engines import PROJECT_VERSION
 from engines.llmeng.api.bodies import ApiError, Body, ChatBody, CompletionBody, parse_body, plan
 from engines.llmeng.api.calls import BareCalls, TaggedCalls, reader_for
-from engines.llmeng.api.grammar import TAGS, cause_of, reply_grammar
+from engines.llmeng.api.grammar import TAGS, cause_of, reply_grammar, special_texts
 from engines.llmeng.api.limits import MAX_BODY_BYTES, MAX_CHOICES, MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_TOKENS
 from engines.llmeng.api.link import Link
 from engines.llmeng.api.reasoning import stage_after
@@ -61,6 +61,7 @@ class Api(Collector):
         if named:
             self._call_reader = TaggedCalls if named in TAGGED_CALLS else BareCalls
         self._tags = {token: tag for tag in TAGS if (token := tokenizer.token_to_id(tag)) is not None}
+        self._special = special_texts(tokenizer)
         self._compile = lru_cache(CHECKED_GRAMMARS)(grammars.compile)
         self._ids = itertools.count()
         self._created = int(time.time())
@@ -194,9 +195,8 @@ class Api(Collector):
             return ""
 
         def write() -> str:
-            return reply_grammar(
-                body.schema() or {}, reading.stage, or_calls=bool(chat and chat.may_call), tags=self._tags
-            )
+            schema, or_calls = body.schema() or {}, bool(chat and chat.may_call)
+            return reply_grammar(schema, reading.stage, or_calls=or_calls, tags=self._tags, special=self._special)
 
         try:
             grammar = await asyncio.to_thread(write)
