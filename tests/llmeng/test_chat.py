@@ -67,6 +67,12 @@ def test_a_developers_message_reaches_the_template_as_the_systems():
     assert Message("developer", "Be brief.").for_template() == {"role": "system", "content": "Be brief."}
 
 
+def test_a_call_in_the_older_form_is_refused_and_not_dropped():
+    assert msgspec.convert({"role": "assistant", "function_call": None}, Message)
+    with pytest.raises(msgspec.ValidationError, match="use tool_calls"):
+        msgspec.convert({"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}, Message)
+
+
 def test_each_tool_keeps_its_own_definitions(byte_tokenizer, make_config, tmp_path):
     def holding(value, **named):
         return {**named, "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": {"const": value}}}

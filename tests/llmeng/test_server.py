@@ -320,6 +320,8 @@ def test_a_tool_choice_forces_a_call_that_fits_the_tool(real):
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "weather")
     assert json.loads(call.function.arguments) in ({"unit": "C"}, {"unit": "F"})
+    (cut,) = ask(tools=tools[:1], tool_choice="required", stop="unit").choices
+    assert (cut.finish_reason, cut.message.tool_calls[0].function.arguments) == ("stop", '{"')
 
     state, chunks = (
         ChatCompletionStreamState(),

@@ -42,6 +42,11 @@ class CallReader:
         self._calls = self._depth = 0
         self._in_string = self._escaped = False
 
+    @property
+    def cut_off(self) -> bool:
+        """Whether the text so far ends within a call's arguments."""
+        return self._state == self._arguments
+
     def add(self, piece: str, *, last: bool) -> tuple[str, list[Part]]:
         """The content that is safe to send, and what `piece` adds to the calls."""
         self._held, self._content, self._parts = self._held + piece, "", []

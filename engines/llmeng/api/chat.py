@@ -51,6 +51,11 @@ class Message(msgspec.Struct):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # the same, as newer clients call it
+    function_call: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.function_call:
+            raise ValueError("function_call is not supported; use tool_calls")
 
     def for_template(self) -> dict[str, Any]:
         text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content

@@ -88,7 +88,7 @@ class Choice:
         if self._reader:
             piece, parts = self._reader.add(piece, last=self.finish_reason is not None)
             self._add_to_calls(parts)
-            if self.calls and self.finish_reason == "stop":
+            if self.calls and self.finish_reason == "stop" and not self._reader.cut_off:
                 self.finish_reason = "tool_calls"
         self.generated += 1
         self.pieces.append(echoed + piece)
