@@ -14,7 +14,7 @@ LEAST_ROOM_RATIO = 1.15
 NO_QUEUE = 0.05  # of the time for which requests were open
 MOST_QUEUE_GAP = 0.1  # of the wait for a first token
 
-Cause = Literal["capacity", "cache hits", "queueing", "prefill", "decode"]
+Cause = Literal["capacity", "cache hits", "queueing", "prefill", "decode", "prefill and decode"]
 
 _ROOM = {"kv_cache_full": "tokens of KV cache", "batch_cap": "places in its batch"}
 _PHASES: tuple[Cause, ...] = ("queueing", "prefill", "decode")
@@ -26,7 +26,7 @@ class Separation(NamedTuple):
 
 
 def separation(leader: CellResult, other: CellResult) -> Separation | None:
-    """None where the leader's requests were not plainly quicker, or no one cause accounts for most of it."""
+    """None where the leader's requests were not plainly quicker, or nothing accounts for most of it."""
     ahead, behind = _milliseconds(leader), _milliseconds(other)
     if not ahead or not behind or leader.gpus != other.gpus:
         return None
@@ -41,6 +41,8 @@ def separation(leader: CellResult, other: CellResult) -> Separation | None:
             return Separation("capacity", evidence) if _had_room(leader) else None
     gap = sum(behind.values()) - sum(ahead.values())
     losses = {cause: max(behind[cause] - ahead[cause], 0) for cause in behind}
+    # Smaller steps turn a prompt's wait from prefill into queueing, which is no gain in prefill.
+    losses["prefill"] = max(losses["prefill"] - max(ahead["queueing"] - behind["queueing"], 0), 0)
     if gap < LEAST_GAP * sum(behind.values()):
         return None
     hits, others = _hit_share(leader), _hit_share(other)
@@ -51,9 +53,11 @@ def separation(leader: CellResult, other: CellResult) -> Separation | None:
         )
     cause = max(losses, key=losses.__getitem__)
     if losses[cause] <= MOST_OF_GAP * sum(losses.values()):
-        return None
+        if losses["queueing"] > LEAST_GAP * sum(behind.values()):
+            return None
+        cause = "prefill and decode"
     # A request that is held back also sits through others' prompts, which then look slow.
-    if cause == "prefill" and _queued_share(behind) - _queued_share(ahead) > MOST_QUEUE_GAP:
+    if "prefill" in cause and _queued_share(behind) - _queued_share(ahead) > MOST_QUEUE_GAP:
         return None
     compared = (f"{each} {_ms(ahead[each])} against {_ms(behind[each])}" for each in _PHASES)
     return Separation(cause, f"A mean request's time in {leader.label} and {other.label}: {', '.join(compared)}.")

@@ -239,7 +239,7 @@ def test_what_separates_two_engines(make):
     assert cause(quick, cell("b", make.steady(20, 0.5, ttft=0.3))) == "prefill"
     assert cause(quick, cell("b", make.steady(20, 0.5, gap=0.03))) == "decode"
     assert cause(quick, cell("b", make.steady(20, 0.5, ttft=0.101))) is None
-    assert cause(quick, cell("b", make.steady(20, 0.5, ttft=0.19, gap=0.02))) is None
+    assert cause(quick, cell("b", make.steady(20, 0.5, ttft=0.19, gap=0.02))) == "prefill and decode"
     hits, misses = (make.steady(20, 0.5, ttft=t, planned_cached=80, cached_tokens=n) for t, n in ((0.1, 80), (0.3, 0)))
     assert cause(cell("a", hits), cell("b", misses)) == "cache hits"
     roomy = cell("a", in_rounds(make, 16, 2), server={"kv_cache_tokens": 2400})
