@@ -287,7 +287,7 @@ class StandingRow(Struct, frozen=True, kw_only=True):
     worst: float
     best: float
     wins: int  # the workloads on which it had the best figure of all rows, however narrowly
-    too_close: bool  # between it and the first row, it is too close to call
+    too_close: bool  # it is a rival of the leader's, and too close to call
     ratios: list[float]  # in the order of the standing's `data`
 
 
@@ -304,7 +304,9 @@ class Standing(Struct, frozen=True, kw_only=True):
     data: list[str]  # their names
     loads: list[str]  # the load at which each was decided
     rows: list[StandingRow]  # best first
-    verdict: Certainty  # of the first row's lead over all the others
+    leader: int = 0  # the place in `rows` of the one that stands for the first engine
+    rival: int = 1  # and of the one that the answer holds it against
+    verdict: Certainty  # of the leader's margin over all rows of the other engines
     caveats: list[str]
 
 

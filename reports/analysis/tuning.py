@@ -11,6 +11,7 @@ from msgspec import structs
 from reports import findings
 from reports.analysis.agreement import agreement, similarity
 from reports.analysis.objective import Measurement, direction, load_key, measure, scores, size_ratio, was_asked_for
+from reports.analysis.ranking.rivals import SUFFIX
 from reports.errors import NewerSchemaError, ReportError
 from reports.grouping import group_by
 from reports.metrics.ratios import cell_log_ratio, difference
@@ -25,7 +26,6 @@ from reports.store.trial_file import read_trial
 Judge = Callable[[Trial, Records, Run], CellResult]
 
 KIND = "tune"
-SUFFIX = "-tuned"
 WATCHED = (
     "output_tokens_per_s",
     "inputs_per_s",
@@ -189,11 +189,31 @@ def tunings(folder: Path, results: Results, judge: Judge) -> list[Tuning]:
             _confirm(tuning, results, trials)
         elif starts[0].may_win:
             tuning.note = "No setting did better than the defaults." if len(starts) > 1 else "Nothing else was tried."
+            if passed_over(tuning):
+                tuning.note = "The search chose the defaults."
         else:
             missed = any(each.measurement.outcome == "missed_slo" for each in starts)
             tuning.note = "No setting met the SLO." if missed else "No setting gave a valid result."
         found.append(tuning)
     return found
+
+
+def passed_over(tuning: Tuning) -> Tried | None:
+    """The setting with the best figure of those that could win, if that is better than the chosen one's."""
+    sound = [each for each in tuning.tried if each.outcome == "measured" and not each.ended_early and each.value]
+    by_ratio = all(each.ratio for each in sound)  # which is per GPU
+
+    def merit(tried: Tried) -> float:
+        return (tried.ratio or 0) if by_ratio else direction(tuning.objective) * (tried.value or 0)
+
+    chosen = chosen_of(tuning)
+    better = [each for each in sound if merit(each) > merit(chosen)] if chosen and chosen in sound else []
+    return max(better, key=merit, default=None)
+
+
+def chosen_of(tuning: Tuning) -> Tried | None:
+    """The start with the setting that the search chose. The first has the defaults."""
+    return next((each for each in tuning.tried if not tuning.best or each.settings == tuning.best), None)
 
 
 def _confirm(tuning: Tuning, results: Results, trials: Sequence[tuple[Trial, CellResult]]) -> None:

@@ -20,7 +20,7 @@ def check_realism(trial: Trial, run: Run) -> Iterator[Finding]:
         yield findings.SIMULATED.finding("These are a simulator's figures.")
     if has_dummy_weights(trial):
         yield findings.DUMMY_WEIGHTS.finding(
-            "The weights are random, so answers are not checked and experts are routed unlike a real model's."
+            "The weights are random, so answers are not checked and any experts are routed unlike a real model's."
         )
     if (rate := forced_acceptance(trial)) is not None:
         yield findings.FORCED_ACCEPTANCE.finding(

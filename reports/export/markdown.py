@@ -51,7 +51,7 @@ def markdown_files(results: Results) -> Iterator[tuple[str, bytes]]:
     ]:
         parts += ["## Why", "\n".join(reasons)]
     for each in results.tuning:
-        tried = ([*tuning.tried_row(one, each.objective), one.note] for one in each.tried)
+        tried = ([*row, one.note] for row, one in zip(tuning.tried_rows(each), each.tried, strict=True))
         parts += [f"## {escape_markdown(tuning.describe_search(each))}", _bullets(tuning.conclusions(each))]
         parts += [markdown_table([*tuning.TRIED_HEADER, "note"], tried)]
     for scores in score_tables.tables(results.scores):

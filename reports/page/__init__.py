@@ -14,6 +14,7 @@ from reports import findings
 from reports.analysis.capacity import is_broken, is_overloaded_probe
 from reports.analysis.comparability import shows_throughput
 from reports.analysis.ranking import leads
+from reports.analysis.ranking.rivals import split_label
 from reports.grouping import group_by
 from reports.page import captions, standings, styles, tables, trends, workloads
 from reports.page.charts import chart_data
@@ -22,7 +23,7 @@ from reports.regression.nightly.nights import Night
 from reports.results import Results, value_of
 from reports.store.cell_names import describe_load
 from reports.text import answer, conclusions, score_tables, tuning, why
-from reports.text.formatting import counted, number
+from reports.text.formatting import counted, number, spelled_interval
 
 SCRIPTS = ("controls", "commands", "charts", "tradeoff", "grid", "cell", "table", "history", "main")
 
@@ -83,6 +84,8 @@ def _environment() -> jinja2.Environment:
         conclusions=conclusions,
         tuning=tuning,
         why=why,
+        split_label=split_label,
+        spelled_interval=spelled_interval,
         captions=captions,
         attribute=attrgetter,
     )

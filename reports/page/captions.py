@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 
 from reports import findings
 from reports.analysis.capacity import is_overloaded_probe
+from reports.analysis.ranking.rivals import split_label
 from reports.findings import has_finding, kinds_in
 from reports.results import CellResult
-from reports.text.answer import UNNAMED, split_label
+from reports.text.answer import UNNAMED
 from reports.text.formatting import counted
 
 

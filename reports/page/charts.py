@@ -13,7 +13,7 @@ from reports.grouping import group_by
 from reports.metrics.resources import device_of
 from reports.metrics.slo import parse_slo
 from reports.page import captions, detail, workloads
-from reports.page.grid import DOUBTS, grids
+from reports.page.grid import DOUBTS, grids, opening_baseline
 from reports.page.styles import Styles
 from reports.page.trends import trends
 from reports.regression.nightly.nights import Night
@@ -56,7 +56,7 @@ def chart_data(
         "slo": {"paths": SLO_PATHS, "run": _slo_limits(results)},
         "panels": _panels(cells),
         "grids": grids(cells, styles),
-        "baseline": results.run.baseline,
+        "baseline": opening_baseline(results),
         "doubts": DOUBTS,
         "distributions": _titled(detail.DISTRIBUTIONS),
         "quantiles": detail.QUANTILES,

@@ -6,11 +6,13 @@ from typing import Any
 
 from reports.analysis.comparability import comparison_groups
 from reports.analysis.ranking import leads
+from reports.analysis.ranking.rivals import is_tuned
+from reports.analysis.ranking.standings import standings
 from reports.grouping import group_by
 from reports.metrics.resources import device_of
 from reports.page import captions
 from reports.page.styles import Styles
-from reports.results import CellResult
+from reports.results import CellResult, Results
 from reports.store.cell_names import describe_load
 from reports.text.columns import columns
 
@@ -46,6 +48,13 @@ def grids(cells: Sequence[CellResult], styles: Styles) -> list[dict[str, Any]]:
             busiest = max(cell.metrics.output_tokens_per_s or 0 for group in same_load for cell in group)
             found.append({**where, "busiest": round(busiest), "inputs": inputs, "outputs": outputs, "metrics": metrics})
     return found
+
+
+def opening_baseline(results: Results) -> str | None:
+    """The one that was chosen; or, after a tuning, the leader's rival at its best."""
+    if results.run.baseline or not any(is_tuned(cell.label) for cell in results.cells):
+        return results.run.baseline
+    return next((each.rows[each.rival].label for each in standings(results)), None)
 
 
 def _where(cell: CellResult) -> tuple[str, str, str]:

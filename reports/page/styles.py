@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from reports.analysis.ranking.rivals import split_label
 from reports.grouping import group_by
 from reports.metrics.precision import quantization_settings
 from reports.store.records import Cell
-from reports.text.answer import engine_behind, split_label
+from reports.text.answer import engine_behind
 from reports.text.formatting import counted
 
 COLOURS = 12  # --c0 to --c11 in page.css

@@ -73,7 +73,7 @@ def _leads(leaders: Leaders, group: Sequence[CellResult]) -> tuple[Headline | No
         bars = _bars(lead.ranked[:MOST_BARS], lead.path, lead.ratio.per_gpu)
         engines = {(cell.label, cell.gpus) for cell in lead.ranked}
         absent = {(cell.label, cell.gpus): cell for cell in group if (cell.label, cell.gpus) not in engines}
-        return Headline(lead.path, lead.ranked[0], lead, bars, list(absent.values()))
+        return Headline(lead.path, lead.leader, lead, bars, list(absent.values()))
 
     return headline(leaders.throughput), headline(leaders.latency)
 

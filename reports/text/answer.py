@@ -8,18 +8,18 @@ from typing import NamedTuple
 from reports.analysis.comparability import is_rankable
 from reports.analysis.ranking.caveats import UNEQUAL_PRECISION, finding_notes, with_precisions
 from reports.analysis.ranking.leads import Leaders
+from reports.analysis.ranking.rivals import RUN_ID, sides, split_label
 from reports.analysis.ranking.standings import entrant, standings
-from reports.analysis.tuning import SUFFIX
 from reports.grouping import group_by, listed
 from reports.metrics.resources import device_of
 from reports.results import CellResult, Results, Standing, StandingRow
 from reports.text import lone_engine
 from reports.text.conclusions import describe_capacity
-from reports.text.formatting import MISSING, counted
+from reports.text.formatting import MISSING, counted, spelled_interval
+from reports.text.tuning import describe_limits
 
 UNNAMED = ("url", "command", "unknown")
 """These names do not say which engine it is."""
-_RUN_ID = r" \(\d{8}-\d{6}-(\w+)\)"
 _HEADER = ("engine", "overall", "95% interval", "worst", "best", "wins")
 _NO_ROW = "The standings leave out engines that have no valid, comparable cell."
 _NOT_SHARED = "The standings leave out workloads on which not every engine is ranked."
@@ -110,7 +110,7 @@ def table(standing: Standing) -> tuple[Sequence[str], list[list[str]]]:
     """The header and the rows. With one workload, there is no best or worst."""
     width, baseline, rows = len(_HEADER) if standing.workloads > 1 else 3, baseline_of(standing), []
     for row in standing.rows:
-        interval = MISSING if row.low is None else f"{row.low:.2f} to {row.high:.2f}"
+        interval = spelled_interval(row.low, row.high) or MISSING
         ends = (f"{ratio:.2f}x on {workload_at(ratio, row, standing)}" for ratio in (row.worst, row.best))
         figures = [f"{row.ratio:.2f}x", interval, *ends]
         shown = ["baseline", "", "", ""] if row is baseline else figures
@@ -132,15 +132,9 @@ def engine_behind(label: str, engine: str) -> str:
     return "" if engine in UNNAMED or engine.lower() in label.lower() else engine
 
 
-def split_label(label: str) -> tuple[str, str]:
-    """The label as the user gave it, and, if a merge added its run's id, the end of that."""
-    merged = re.fullmatch(f"(.*){_RUN_ID}", label)
-    return (merged[1], f"run {merged[2]}") if merged else (label, "")
-
-
 def _short_runs(text: str) -> str:
     """With the runs named as in the standings."""
-    return re.sub(_RUN_ID, r" (run \1)", text)
+    return re.sub(RUN_ID, r" (run \1)", text)
 
 
 def name_of(row: StandingRow, standing: Standing) -> str:
@@ -178,37 +172,24 @@ def _sentence(standings: Sequence[Standing]) -> str:
 
 
 def _clause(standing: Standing) -> _Clause:
-    first = standing.rows[0]
-    others = [_at_its_best(row, standing) for row in (baseline_of(standing), *standing.rows) if row is not first]
+    rows = standing.rows
+    first, rival = rows[standing.leader], rows[standing.rival]
     what = standing.metric + (" per GPU" if standing.per_gpu else "")
-    rival = min(others, key=lambda row: _is_same_engine(row.label, first.label))
     margin = f"{first.ratio / rival.ratio:.2f}x as fast as {name_of(rival, standing)}"
     if standing.verdict == "too close to call":
-        close = [name_of(row, standing) for row in standing.rows if row is first or row.too_close]
+        engines = [[rows[place] for place in side] for side in sides([row.label for row in rows])]
+        tied = [near for own in engines if (near := next((row for row in own if row.too_close), None))]
+        close = [name_of(row, standing) for row in (first, *tied)]
         named = (
             f"{', '.join(close[:-1])} and {close[-1]}" if len(close) < 4 else f"{close[0]} and {len(close) - 1} others"
         )
-        beaten = first is not baseline_of(standing) and not rival.too_close
+        beaten = first is not baseline_of(standing) and not any(
+            row.too_close for own in engines if rival in own for row in own
+        )
         return _Clause(f"{named} are too close to call", f"in {what}" + f", the first {margin}" * beaten)
     margin += " at unequal precision" if first.precision != rival.precision else ""
     verb = "leads" if standing.verdict == "clear" else "is ahead"
     return _Clause(f"{name_of(first, standing)} {verb}", f"in {what}, {margin}")
-
-
-def _at_its_best(row: StandingRow, standing: Standing) -> StandingRow:
-    """The faster of an engine's defaults and its tuned setting, unless that is the leader."""
-    twins = (each for each in standing.rows[1:] if _untuned(each.label) == _untuned(row.label))
-    return max((row, *(each for each in twins if each.label != row.label)), key=lambda each: each.ratio)
-
-
-def _is_same_engine(label: str, other: str) -> bool:
-    """Whether only a tuning, or their runs in a merge, tell the two apart. A lead over itself does not say who won."""
-    return label != other and _untuned(label)[0] == _untuned(other)[0]
-
-
-def _untuned(label: str) -> tuple[str, str]:
-    name, run = split_label(label)
-    return name.removesuffix(SUFFIX), run
 
 
 def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]) -> list[Caveat]:
@@ -221,6 +202,7 @@ def _caveats(parts: Sequence[Part], results: Results, leaders: Sequence[Leaders]
         own = [each for each in leaders if (each.model, each.hardware) == (part.model, part.hardware)]
         everywhere = {each.data for each in own}
         named = [*_remarks(part, own), *_left_out(part, results, own)]
+        named += [(describe_limits(each), "") for each in results.tuning if each.model == part.model and part.standings]
         for text, pairs in group_by(named, lambda pair: pair[0]).items():
             names = [*dict.fromkeys(name for _, name in pairs if name)]
             where = "" if set(names) == everywhere else listed(names)

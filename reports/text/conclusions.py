@@ -9,7 +9,7 @@ from reports.grouping import group_by
 from reports.results import Capacity, CellResult, Results
 from reports.store.cell_names import describe_cell, describe_load
 from reports.store.records import Finding
-from reports.text.formatting import counted, number
+from reports.text.formatting import counted, number, spelled_interval
 
 _MOST_NAMED = 3
 
@@ -22,7 +22,8 @@ def describe_verdict(cell: CellResult) -> str:
 
 def describe_lead(lead: Lead) -> str:
     first, second = (
-        f"{c.label} on {counted(c.gpus or 0, 'GPU')}" if lead.ratio.per_gpu else c.label for c in lead.ranked[:2]
+        f"{c.label} on {counted(c.gpus or 0, 'GPU')}" if lead.ratio.per_gpu else c.label
+        for c in (lead.leader, lead.rival)
     )
     ratio = lead.ratio
     margin = f"{ratio.value:.2f}x" + (" per GPU" if ratio.per_gpu else "")
@@ -31,7 +32,9 @@ def describe_lead(lead: Lead) -> str:
     else:
         text = f"{first} {'leads' if ratio.verdict == 'clear' else 'ahead of'} {second} by {margin}"
     if ratio.low is not None and not ratio.doubt:
-        text += f" (95% interval {ratio.low:.2f} to {ratio.high:.2f}{'; single start' if ratio.single_start else ''})"
+        text += (
+            f" (95% interval {spelled_interval(ratio.low, ratio.high)}{'; single start' if ratio.single_start else ''})"
+        )
     if ratio.verdict in ("one repeat", "too few requests"):
         text += f"; {ratio.verdict}"
     return ". ".join(filter(None, [f"{text} [{describe_load(lead.ranked[0])}]", ratio.doubt]))

@@ -18,6 +18,19 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
+def places_beside_1(*bounds: float) -> int:
+    """Two decimal places, or as many as show on which side of 1 each bound lies."""
+    return next((n for n in range(2, 9) if all(each == 1 or round(each, n) != 1 for each in bounds)), 9)
+
+
+def spelled_interval(low: float | None, high: float | None, between: str = " to ") -> str:
+    """A ratio's interval, or nothing. One that holds 1 is never rounded so that it seems to begin or end there."""
+    if low is None or high is None:
+        return ""
+    places = places_beside_1(low, high) if low < 1 - 1e-6 and high > 1 + 1e-6 else 2
+    return f"{low:.{places}f}{between}{high:.{places}f}"
+
+
 def printable(text: str) -> str:
     """Text on one line, without the control characters that would steer a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)

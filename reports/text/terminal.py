@@ -151,8 +151,8 @@ def _tried_table(each: Tuning) -> Table:
     table = new_table()
     for index, title in enumerate(tuning.TRIED_HEADER):
         table.add_column(title, justify="right" if index in (1, 2) else "left")
-    for tried in each.tried:
-        table.add_row(*map(plain, tuning.tried_row(tried, each.objective)))
+    for row in tuning.tried_rows(each):
+        table.add_row(*map(plain, row))
     return table
 
 

@@ -7,10 +7,11 @@ from statistics import geometric_mean
 from typing import Any
 
 from reports.analysis.objective import CAPACITY, measure
-from reports.analysis.tuning import SUFFIX
-from reports.results import Results, Tried, Tuning, Worse
+from reports.analysis.ranking.rivals import SUFFIX
+from reports.analysis.tuning import chosen_of, passed_over
+from reports.results import Gain, Results, Tried, Tuning, Worse
 from reports.text.columns import Column
-from reports.text.formatting import MISSING, number
+from reports.text.formatting import MISSING, counted, number, places_beside_1
 
 TRIED_HEADER = ("settings", "value", "against the defaults", "outcome")
 OUTCOMES = {"missed_slo": "missed the SLO", "did_not_start": "did not start"}
@@ -53,10 +54,42 @@ def tried_row(tried: Tried, objective: str) -> list[str]:
     return [describe_settings(tried.settings), figure(tried.value, objective), ratio, describe_outcome(tried)]
 
 
+def tried_rows(tuning: Tuning) -> list[list[str]]:
+    rows = [tried_row(each, tuning.objective) for each in tuning.tried]
+    if tuning.best and (chosen := chosen_of(tuning)):
+        rows[tuning.tried.index(chosen)][-1] += ", chosen"
+    return rows
+
+
+def describe_choice(tuning: Tuning) -> str:
+    """Why the best figure in the table was not chosen. Empty if it was."""
+    if not (other := passed_over(tuning)):
+        return ""
+    return (
+        f"The best figure, that of {describe_settings(other.settings)}, is from one start and may be luck. "
+        "The choice weighs all the starts, and any advice of the engine's makers."
+    )
+
+
+def describe_limits(tuning: Tuning) -> str:
+    """What "at its best" stands for."""
+    goal = "capacity" if tuning.objective == CAPACITY else tuning.objective
+    return f"Tuned for {goal} alone, on a budget of {counted(tuning.budget, 'setting')}. A better setting may exist."
+
+
+def gain_figures(gain: Gain) -> tuple[str, str]:
+    """The ratio and any interval, with the digits to show whether that lies above 1."""
+    if gain.low is None or gain.high is None:
+        return f"{gain.ratio:.2f}x", ""
+    places = places_beside_1(gain.low, gain.high)
+    return f"{gain.ratio:.{places}f}x", f"{gain.low:.{places}f} to {gain.high:.{places}f}"
+
+
 def describe_gain(tuning: Tuning) -> str:
-    if not (gain := tuning.gain):
+    if not tuning.gain:
         return MISSING
-    return f"{gain.ratio:.2f}x" + (f" (95% interval {gain.low:.2f} to {gain.high:.2f})" if gain.low is not None else "")
+    ratio, interval = gain_figures(tuning.gain)
+    return f"{ratio} (95% interval {interval})" if interval else ratio
 
 
 def describe_verdict(tuning: Tuning) -> str:
@@ -77,8 +110,10 @@ def describe_worse(worse: Worse) -> str:
 
 
 def conclusions(tuning: Tuning) -> list[str]:
-    """The verdict, what got worse, and the command."""
-    lines = [describe_verdict(tuning), *(f"Worse: {describe_worse(each)}" for each in tuning.worse if each.clear)]
+    """The choice, the verdict, what got worse, and the command."""
+    worse = "Worse" if tuning.confirmed else "Worse with that setting"
+    lines = [*filter(None, [describe_choice(tuning)]), describe_verdict(tuning)]
+    lines += [f"{worse}: {describe_worse(each)}" for each in tuning.worse if each.clear]
     if doubtful := [f"{Column(each.metric).title} {each.factor:.2f}x" for each in tuning.worse if not each.clear]:
         lines.append(f"Perhaps worse, within the noise: {', '.join(doubtful)}")
     return lines + ([f"Served by: {tuning.command}"] if tuning.confirmed and tuning.command else [])

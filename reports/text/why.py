@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from reports.analysis.ranking.leads import Lead, Leaders, ratio
+from reports.analysis.ranking.leads import Lead, Leaders
 from reports.bottlenecks.separation import Separation, separation
 from reports.grouping import group_by
 from reports.results import Bottleneck, CellResult, throughput
@@ -63,11 +63,9 @@ def gaps(leaders: Iterable[Leaders]) -> list[Gap]:
 
 
 def _gaps_in(lead: Lead) -> Iterator[tuple[float, Gap]]:
-    leader, *rivals = lead.ranked
-    for other in rivals[:MOST_RIVALS]:
-        margin = ratio(leader, other, lead.path)
-        if margin and margin.verdict != "too close to call" and (found := separation(leader, other)):
-            yield margin.value, Gap(leader, other, found, 0)
+    for other, margin in lead.rivals[:MOST_RIVALS]:
+        if margin.verdict != "too close to call" and (found := separation(lead.leader, other)):
+            yield margin.value, Gap(lead.leader, other, found, 0)
 
 
 def pieces(remedy: str) -> list[tuple[str, bool]]:

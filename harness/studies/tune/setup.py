@@ -17,8 +17,8 @@ from harness.suite.apis import task_in
 from harness.suite.loads import load_specs
 from harness.suite.spec import Entry, Suite
 from reports.analysis.objective import CAPACITY
+from reports.analysis.ranking.rivals import SUFFIX
 from reports.analysis.ranking.standings import unknown_baseline
-from reports.analysis.tuning import SUFFIX
 
 DEFAULT_BUDGET = 12
 DEFAULT_REPEATS = 3

@@ -21,7 +21,8 @@ from harness.studies.tune.tuned_suite import write_tuned_suite
 from harness.suite.spec import Entry, Suite
 from reports.analysis.cells import judge
 from reports.analysis.objective import load_key
-from reports.analysis.tuning import KIND, SUFFIX, Start, as_tried, read_start, score_of, with_answers_checked
+from reports.analysis.ranking.rivals import SUFFIX
+from reports.analysis.tuning import KIND, Start, as_tried, read_start, score_of, with_answers_checked
 from reports.publish import publish
 from reports.results import CellResult, Results
 from reports.store import study_folder

@@ -16,6 +16,7 @@ from reports.analysis.comparability import (
     workload_key,
 )
 from reports.analysis.ranking.confounders import doubt
+from reports.analysis.ranking.rivals import CONFIDENCE, match
 from reports.checks.sample_size import requests_needed
 from reports.findings import has_finding
 from reports.grouping import group_by, listed
@@ -43,11 +44,17 @@ class Ratio:
 
 @dataclass(frozen=True, kw_only=True)
 class Lead:
-    """Engines ranked on one metric under one load. `ratio` compares the first two, and says if the gap is real."""
+    """Engines ranked on one metric under one load."""
 
     path: str  # the metric
     ranked: list[CellResult]  # two or more under the same load, best first
-    ratio: Ratio
+    leader: CellResult  # the cell that stands for the first engine
+    rivals: list[tuple[CellResult, Ratio]]  # each other engine at its best, with the leader's margin over it
+    ratio: Ratio  # over the first of those; it says if the lead is real
+
+    @property
+    def rival(self) -> CellResult:
+        return self.rivals[0][0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,9 +148,9 @@ def certainty(low: float | None, high: float | None, requests: int, path: str) -
     return "clear" if requests >= requests_needed(int(rank[1]) if rank else 50) else "too few requests"
 
 
-def ratio(cell: CellResult, baseline: CellResult, path: str) -> Ratio | None:
+def ratio(cell: CellResult, baseline: CellResult, path: str, confidence: float = CONFIDENCE) -> Ratio | None:
     """How many times better `cell` is at a metric path. None where the two cannot be compared on it."""
-    found = _measured_ratio(cell, baseline, path)
+    found = _measured_ratio(cell, baseline, path, confidence)
     if found is None or not (_has_steady(cell, path) and _has_steady(baseline, path)):
         return None
     winner, loser = (cell, baseline) if found.value >= 1 else (baseline, cell)
@@ -159,7 +166,7 @@ def _has_steady(cell: CellResult, path: str) -> bool:
     return not (path.startswith(("ttft", "e2e")) and has_finding(cell, findings.SATURATED))
 
 
-def _measured_ratio(cell: CellResult, baseline: CellResult, path: str) -> Ratio | None:
+def _measured_ratio(cell: CellResult, baseline: CellResult, path: str, confidence: float) -> Ratio | None:
     per_gpu = cell.gpus != baseline.gpus
     if not comparable(cell, baseline) or (per_gpu and not (path.endswith("_per_s") and cell.gpus and baseline.gpus)):
         return None
@@ -178,7 +185,7 @@ def _measured_ratio(cell: CellResult, baseline: CellResult, path: str) -> Ratio 
             value=top / bottom, low=None, high=None, verdict="one repeat", per_gpu=per_gpu, single_start=shared
         )
     scale = (below.gpus or 1) / (above.gpus or 1)
-    bounds = [top / bottom, *(scale * math.exp(min(bound, 50)) for bound in estimate.bounds())]
+    bounds = [top / bottom, *(scale * math.exp(min(bound, 50)) for bound in estimate.bounds(confidence))]
     return Ratio(
         value=top / bottom,
         low=min(bounds),
@@ -209,12 +216,23 @@ def _lead(group: Sequence[CellResult], path: str) -> Lead | None:
     # Two searches may meet at one load; an engine does not compete with itself.
     engines = {(cell.label, cell.gpus): cell for cell in group if value_of(cell, path, per_gpu)}.values()
     ranked = sorted(engines, key=lambda cell: value_of(cell, path, per_gpu) or 0, reverse=path in HIGHER_IS_BETTER)
-    if len(ranked) < 2 or (margin := ratio(ranked[0], ranked[1], path)) is None:
+    if len(ranked) < 2:
         return None
-    for other in ranked[2:]:  # one that was held back may have been the fastest
-        if not margin.doubt and (further := ratio(ranked[0], other, path)) and further.doubt:
+
+    def verdict(one: int, other: int, confidence: float) -> Certainty | None:
+        found = ratio(ranked[one], ranked[other], path, confidence)
+        return found.verdict if found else None
+
+    held = match([cell.label for cell in ranked], verdict)
+    leader = ranked[held.leader]
+    margins = {other: ratio(leader, ranked[other], path, held.confidence) for other in held.others}
+    if (margin := margins[held.others[0]]) is None:
+        return None
+    for further in margins.values():  # one that was held back may have been the fastest
+        if not margin.doubt and further and further.doubt:
             margin = replace(margin, verdict="too close to call", doubt=further.doubt)
-    return Lead(path=path, ranked=ranked, ratio=replace(margin, per_gpu=per_gpu))
+    rivals = [(ranked[best], over) for best, *_ in held.rivals if (over := margins[best])]
+    return Lead(path=path, ranked=ranked, leader=leader, rivals=rivals, ratio=replace(margin, per_gpu=per_gpu))
 
 
 def _latency_preference(lead: Lead) -> tuple[float, ...]:

@@ -10,6 +10,7 @@ from reports.analysis.comparability import comparison_groups, is_rankable, split
 from reports.analysis.ranking.caveats import finding_notes, precision_notes, unequal_precisions
 from reports.analysis.ranking.confounders import doubt
 from reports.analysis.ranking.leads import LATENCY, THROUGHPUTS, Lead, certainty, contests, deciding_lead
+from reports.analysis.ranking.rivals import CONFIDENCE, Match, is_tuned, match
 from reports.errors import ReportError
 from reports.grouping import group_by, listed
 from reports.metrics.intervals import single_start
@@ -134,11 +135,19 @@ def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | No
     rows = sorted(group_by(cells, entrant).values(), key=lambda row: order[entrant(row[0])])
     baseline = rows[0]
     margins = sorted(((_margin(row, baseline, path, per_gpu), row) for row in rows), key=lambda pair: -pair[0].ratio)
-    over_others = {entrant(row[0]): _margin(margins[0][1], row, path, per_gpu) for _, row in margins[1:]}
+    ranked = [row for _, row in margins]
+    labels = [row[0].label for row in ranked]
+    held = match(labels, lambda one, other, level: _margin(ranked[one], ranked[other], path, per_gpu, level).verdict)
+    over_others = {
+        entrant(ranked[other][0]): _margin(ranked[held.leader], ranked[other], path, per_gpu, held.confidence)
+        for other in held.others
+    }
     too_close = {other for other, margin in over_others.items() if margin.verdict == "too close to call"}
     wins, precisions = Counter(entrant(lead.ranked[0]) for lead in leads), unequal_precisions(cells)
     doubts = (each for margin in (*over_others.values(), *(margin for margin, _ in margins)) for each in margin.doubts)
     first = baseline[0]
+    # A tuning asks who wins, so there a baseline that nobody chose is not the one to beat.
+    against_baseline = _is_named(chosen, first) or not any(map(is_tuned, labels))
     stand_in = [f"Where {chosen} is not ranked, {first.label} is the baseline."]
     return Standing(
         model=first.model,
@@ -167,6 +176,8 @@ def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | No
             )
             for margin, row in margins
         ],
+        leader=held.leader,
+        rival=_best_of(ranked.index(baseline), held) if against_baseline else held.others[0],
         verdict=min((margin.verdict for margin in over_others.values()), key=_WEAKEST_FIRST.index),
         caveats=[
             *(stand_in if chosen and not _is_named(chosen, first) else []),
@@ -178,13 +189,18 @@ def _standing(leads: Sequence[Lead], order: dict[Entrant, int], chosen: str | No
     )
 
 
-def _margin(row: Row, other: Row, path: str, per_gpu: bool) -> Margin:
+def _best_of(row: int, held: Match) -> int:
+    """The best row of this row's engine; or, if that is the leader's, of the next one."""
+    return next((rows[0] for rows in held.rivals if row in rows), held.others[0])
+
+
+def _margin(row: Row, other: Row, path: str, per_gpu: bool, confidence: float = CONFIDENCE) -> Margin:
     above, below = (other, row) if path == LATENCY else (row, other)
     pairs = zip(above, below, strict=True)
     ratios = [(value_of(top, path, per_gpu) or 1) / (value_of(bottom, path, per_gpu) or 1) for top, bottom in pairs]
     overall = geometric_mean(ratios)
     shared = any(len(cell.repeats) > 1 and single_start(cell) for cell in (*row, *other))
-    bounds = None if shared else _bounds(above, below, path, overall)
+    bounds = None if shared else _bounds(above, below, path, overall, confidence)
     if row is other:
         return Margin(ratios, 1.0, bounds and (1.0, 1.0), "too close to call", [])
     ahead, behind = (row, other) if overall >= 1 else (other, row)
@@ -196,7 +212,7 @@ def _margin(row: Row, other: Row, path: str, per_gpu: bool) -> Margin:
     return Margin(ratios, overall, bounds, "too close to call" if doubts else verdict, doubts)
 
 
-def _bounds(above: Row, below: Row, path: str, overall: float) -> tuple[float, float] | None:
+def _bounds(above: Row, below: Row, path: str, overall: float, confidence: float) -> tuple[float, float] | None:
     """One start of a server serves all the workloads, and moves them together. So the starts are the sample."""
     tops, bottoms = _starts(above, path), _starts(below, path)
     if min(len(tops), len(bottoms)) < 2:
@@ -205,7 +221,7 @@ def _bounds(above: Row, below: Row, path: str, overall: float) -> tuple[float, f
     if (estimate := log_ratio([*tops.values()], [*bottoms.values()], pairs)) is None:
         return None
     scale = (below[0].gpus or 1) / (above[0].gpus or 1)
-    low, high = (scale * math.exp(min(bound, 50)) for bound in estimate.bounds())
+    low, high = (scale * math.exp(min(bound, 50)) for bound in estimate.bounds(confidence))
     return min(low, overall), max(high, overall)
 
 

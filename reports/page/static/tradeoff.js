@@ -92,7 +92,7 @@ function frontTrace(cells, x, y) {
 }
 
 function drawLegend(cells, hidden, hasFront) {
-  const toggles = unique(cells.map((cell) => cell.style)).map((style) => {
+  const toggles = unique(cells.map((cell) => cell.style)).sort((a, b) => a - b).map((style) => {
     const { label } = data.styles[style];
     const button = element("button", { type: "button", id: `toggle-${style}`, ariaPressed: String(!hidden.includes(label)) }, engineName(style));
     button.onclick = () => {

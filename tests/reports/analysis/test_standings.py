@@ -9,11 +9,12 @@ from pytest import approx
 from rich.console import Console
 
 from reports.analysis.merge import merge
-from reports.analysis.ranking.leads import certainty
+from reports.analysis.ranking.leads import certainty, leaders
 from reports.analysis.ranking.standings import standings
 from reports.errors import ReportError
 from reports.export.markdown import markdown_files
 from reports.page import render
+from reports.page.grid import opening_baseline
 from reports.publish import report
 from reports.results import Bottleneck, Metrics
 from reports.store.records import Finding
@@ -255,14 +256,48 @@ def test_in_a_merge_the_sentence_holds_the_leader_against_a_rival_and_not_its_ow
         ((1, 2, 3, 4), "b-tuned leads in throughput, 2.00x as fast as a-tuned"),
         ((2, 1, 3, 4), "b-tuned leads in throughput, 2.00x as fast as a,"),
         ((1, 6, 2, 3), "a-tuned leads in throughput, 2.00x as fast as b-tuned"),
-        ((1, 2, 3.99, 4), "b-tuned and b are too close to call in throughput, the first 2.00x as fast as a-tuned"),
+        ((1, 2, 4, 4.01), "b leads in throughput, 2.00x as fast as a-tuned, and in latency, 2.00x"),
+        ((1, 2, 4, 3.99), "b leads in throughput, 2.00x as fast as a-tuned, and in latency, 2.00x"),
+        ((4, 4.01, 1, 2), "a leads in throughput, 2.00x as fast as b-tuned, and in latency, 2.00x"),
+        ((3.997, 3.998, 3.999, 4), "b-tuned and a-tuned are too close to call in throughput, and in latency."),
+        ((1, 3.999, 3.998, 4), "b-tuned and a-tuned are too close to call in throughput, and in latency."),
+        ((1, 2, 5, 6, 3, 4), "b-tuned leads in throughput, 1.50x as fast as c-tuned"),
+        ((3.99, 4), "a-tuned and a are too close to call in throughput"),
         ((1, 2), "a-tuned leads in throughput, 2.00x as fast as a,"),
     ],
 )
 def test_after_a_tuning_the_sentence_holds_the_leader_against_a_rival_at_its_best(make, engine, speeds, sentence):
-    labels = dict(zip(("a", "a-tuned", "b", "b-tuned"), speeds, strict=False))
+    labels = dict(zip(("a", "a-tuned", "b", "b-tuned", "c", "c-tuned"), speeds, strict=False))
     trials = [trial for label, speed in labels.items() for trial in engine(label, speed)]
     assert sentence in terminal(make.results(trials, **in_order(*labels)))
+
+
+def test_after_a_tuning_a_chosen_baseline_is_the_rival_at_its_best(make, engine):
+    labels = {"a": 1, "a-tuned": 2, "b": 3, "c": 6}
+    trials = [trial for label, speed in labels.items() for trial in engine(label, speed)]
+    results = make.results(trials, baseline="a", **in_order(*labels))
+    assert "c leads in throughput, 3.00x as fast as a-tuned" in terminal(results)
+    assert opening_baseline(results) == "a"
+
+
+def test_a_second_row_gives_an_engine_no_second_chance_of_a_lead(make, engine):
+    """A margin that is just clear for an engine with one row is not for the faster of two."""
+
+    def verdicts(**speeds):
+        trials = engine("a", 1, starts=(0.98, 1, 1.02))
+        for label, speed in speeds.items():
+            trials += engine(label.replace("_", "-"), speed, starts=(1, 1.02, 0.98))
+        results = make.results(trials)
+        return {results.standings[0].verdict, leaders(results.cells)[0].throughput.ratio.verdict}
+
+    assert verdicts(b_tuned=1.058) == {"clear"}
+    assert verdicts(b_tuned=1.058, b=1.01) == verdicts(b_tuned=1.01, b=1.058) == {"too close to call"}
+
+
+def test_what_held_back_an_engines_own_defaults_casts_no_doubt_on_its_lead(make, engine):
+    held = engine("b", 1, warnings=[Finding("batch_limited", "Held.")])
+    results = make.results(engine("a", 2) + held + engine("b-tuned", 4), **in_order("a", "b", "b-tuned"))
+    assert results.standings[0].verdict == leaders(results.cells)[0].throughput.ratio.verdict == "clear"
 
 
 def test_a_cause_that_recurs_is_given_once_for_each_rival(make):
