@@ -32,6 +32,7 @@ WATCHED = (
     *(f"{name}_ms.{rank}" for name in ("ttft", "tpot", "itl", "e2e") for rank in ("p50", "p99")),
 )
 LEAST_WORSE = 1.05
+ONLY_TO_MEASURE = "VLLM_SERVER_DEV_MODE=1 "  # It opens routes that no key guards, and users deploy this command.
 
 
 @dataclass(frozen=True)
@@ -226,7 +227,8 @@ def _confirm(tuning: Tuning, results: Results, trials: Sequence[tuple[Trial, Cel
         next((f for f in results.failures if f.label == label and f.model in (tuning.model, "")), None)
         for label in labels
     ]
-    tuning.command = next((trial.server.command for trial, _ in sides[0]), None)
+    served = next((trial.server.command for trial, _ in sides[0]), None)
+    tuning.command = served and served.replace(ONLY_TO_MEASURE, "")
     if failed[0] or failed[1]:
         who, failure = ("The best setting", failed[0]) if failed[0] else ("The defaults", failed[1])
         tuning.note = (

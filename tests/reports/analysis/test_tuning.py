@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from reports.analysis.cells import analyse
@@ -49,6 +50,16 @@ def tuned(make):
 
 def again(make, speeds, defaults=(1, 1.01, 0.99), **changes):
     return make.paced("a", defaults) + make.paced("a-tuned", speeds, **changes)
+
+
+def test_the_winners_command_leaves_out_what_only_measuring_needs(make, tuned):
+    command = "VLLM_NO_USAGE_STATS=1 VLLM_SERVER_DEV_MODE=1 vllm serve m"
+    second = [
+        (replace(trial, server=replace(trial.server, command=command)), rows)
+        for trial, rows in again(make, [1.3, 1.31, 1.29])
+    ]
+    [tuning] = tuned([make.paced("a", [1]), make.paced("a", [3])], second).tuning
+    assert tuning.command == "VLLM_NO_USAGE_STATS=1 vllm serve m"
 
 
 def test_the_gain_comes_from_the_second_measurement_alone(make, tuned):
