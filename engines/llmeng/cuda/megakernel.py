@@ -102,6 +102,7 @@ def start_compiling(
         ),
         "at most 128 experts, in eights, up to 1,024 wide and 32 to a token": not experts
         or (experts.count in range(8, 129, 8) and config.mlp <= 1024 and experts.active <= 32),
+        "a multiprocessor for every 8 experts": not experts or experts.count <= 8 * blocks,
         "bfloat16": dtype == torch.bfloat16,
         "a cache of 16 or 8 bits": cache.kv.is_floating_point(),
         f"quantization in groups of {GROUP}": config.quantization.group in (0, GROUP),

@@ -61,7 +61,7 @@ struct Scratch {
 };
 
 constexpr int STAGES = (SHARED_BYTES - sizeof(Scratch) - 32) / (8 * PITCH + 4 * STAGE_SCALES + 16);
-static_assert(STAGES > IN_FLIGHT + 1, "the activations leave too little shared memory for the ring");
+static_assert(STAGES > 3, "the activations leave too little shared memory for the ring");
 
 struct Shared : Scratch {
   unsigned long long filled[STAGES], drained[STAGES];

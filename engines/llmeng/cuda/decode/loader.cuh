@@ -9,7 +9,8 @@ struct Loader {
   const Mail* mail;
   int own;  // Every LOADERS-th line of a stage, from this one on.
   Cursor next, oldest;
-  int started = 0, spare = IN_FLIGHT;  // stages; more in flight would make the workers' polls queue behind them
+  int started = 0;                            // stages
+  int spare = lesser(IN_FLIGHT, STAGES - 2);  // More in flight would make the workers' polls queue behind them.
 
   template <int SCALES, int CELLS> inline void read(const Stage<SCALES, CELLS>& stage) {
     shared.started = ++started;
