@@ -56,9 +56,15 @@ def tried_row(tried: Tried, objective: str) -> list[str]:
 
 def tried_rows(tuning: Tuning) -> list[list[str]]:
     rows = [tried_row(each, tuning.objective) for each in tuning.tried]
-    if tuning.best and (chosen := chosen_of(tuning)):
-        rows[tuning.tried.index(chosen)][-1] += ", chosen"
+    for row, tried in zip(rows, tuning.tried, strict=True):
+        if is_marked_chosen(tried, tuning):
+            row[-1] += ", chosen"
     return rows
+
+
+def is_marked_chosen(tried: Tried, tuning: Tuning) -> bool:
+    """The defaults get no such mark."""
+    return bool(tuning.best) and tried is chosen_of(tuning)
 
 
 def describe_choice(tuning: Tuning) -> str:

@@ -65,12 +65,14 @@ def _pacing(config: ModelConfig) -> dict[str, int]:
 
     Chosen on an H100 with benchmarks/llmeng_kernels.py.
     """
-    in_flight, ahead = 3, 8
+    in_flight, ahead, bits = 3, 8, WEIGHT_BITS[config.quantization.method]
     if sum(each.experts * each.rows * each.columns for each in projections(config).values()) < SMALL_LAYER:
         in_flight = 2
-    elif config.quantization.method != "none":
-        short_stages = config.experts or config.hidden * WEIGHT_BITS[config.quantization.method] // 8 % LINE_BYTES
-        in_flight, ahead = 4 if short_stages else 3, 0 if config.experts else 16
+    elif bits < 16 and config.experts:
+        in_flight, ahead = 4, 0
+    elif bits < 16:
+        ends_in_a_short_stage = config.hidden * bits // 8 % LINE_BYTES
+        in_flight, ahead = (4 if ends_in_a_short_stage else 3), 16
     return {"IN_FLIGHT": in_flight, "AHEAD": ahead, "SCOUT_PAUSE": 90, "GUESS_PAUSE": 170}
 
 
