@@ -146,6 +146,25 @@ def test_chunked_prefill_fills_the_budget(chunked, batches):
     assert executor.batches == batches
 
 
+@pytest.mark.parametrize(
+    ("prompts", "batches"),
+    [
+        ([3000, 2500, 100], [[3000], [2500], [100]]),
+        ([900] * 4, [[900] * 3, [900]]),
+        ([2700] * 6, [[2700, 2700, 2700, 92], [2608, 2700, 2700]]),
+    ],
+)
+def test_long_prompts_share_a_step_only_in_a_backlog(prompts, batches):
+    engine, executor = make_engine(blocks=40_000 // BLOCK, max_batch_tokens=8192, max_running=8, prefix_cache=False)
+    for index in range(3):  # a backlog, whose last step is under way when the prompts arrive
+        engine.scheduler.add(Generate(10 + index, [index] * 4096, 1))
+    engine.step(), engine.step()
+    for index, length in enumerate(prompts):
+        engine.scheduler.add(Generate(index, [index] * length, 1))
+    drain(engine)
+    assert executor.batches == [[4096, 4096], [4096], *batches]
+
+
 def test_prefix_cache_counts_whole_blocks_and_can_be_reset():
     engine, _ = make_engine()
 

@@ -27,17 +27,20 @@ class WaitingLine:
         self._by_rank: list[tuple[float, int, int]] = []  # a heap; entries that have left are dropped lazily
         self._arrived = 0
         self._admitted = 0
+        self.tokens = 0  # in their prompts
 
     def __len__(self) -> int:
         return len(self._by_arrival)
 
     def add(self, request: Generate) -> None:
         self._arrived += 1
+        self.tokens += len(request.prompt)
         self._by_arrival[request.request] = request
         heapq.heappush(self._by_rank, (self._rank(request), self._arrived, request.request))
 
     def discard(self, request: int) -> None:
-        self._by_arrival.pop(request, None)
+        if left := self._by_arrival.pop(request, None):
+            self.tokens -= len(left.prompt)
         if len(self._by_rank) > 2 * len(self._by_arrival):
             self._by_rank = [entry for entry in self._by_rank if entry[2] in self._by_arrival]
             heapq.heapify(self._by_rank)

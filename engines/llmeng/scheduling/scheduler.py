@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 GRAMMAR_POLL_S = 0.005
+ENOUGH_PROMPT_TOKENS = 2048
+"""They keep a GPU busy. One more prompt in the step would hardly start sooner, and would delay those already in it."""
 
 
 class Sequence:
@@ -76,6 +78,7 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # oldest first
         self._compiling: dict[int, Generate] = {}  # They join the waiting line once their grammars are ready.
         self._matchers: dict[int, Future[LLMatcher]] = {}  # by request, until it leaves the line
+        self._backlog = False  # from when more is waiting than a step holds, until nothing is
         self._seats = list(reversed(range(settings.max_running)))
         self._preemptions = self._prefix_hits = self._prefix_queries = self._guessed = self._accepted = 0
 
@@ -127,10 +130,16 @@ class Scheduler:
             if budget and unfinished and self._grow(sequence):
                 planned.append(self._advance(sequence, budget))
                 budget -= len(planned[-1][0].tokens)
+        self._backlog |= self._waiting.tokens > budget
+        prompts = sum(len(chunk.tokens) for chunk, _ in planned if len(chunk.tokens) > 1)
         # After a preemption there is no room, and the victim's last token may not have arrived.
-        while budget and preemptions == self._preemptions and (admitted := self._admit(budget)):
+        while budget and preemptions == self._preemptions and (self._backlog or prompts < ENOUGH_PROMPT_TOKENS):
+            if not (admitted := self._admit(budget)):
+                break
             planned.append(self._advance(admitted, budget))
             budget -= len(planned[-1][0].tokens)
+            prompts += len(planned[-1][0].tokens)
+        self._backlog &= bool(self._waiting)
         planned.sort(key=lambda pair: len(pair[0].tokens) > 1)
         return [chunk for chunk, _ in planned], [owner for _, owner in planned]
 
