@@ -172,7 +172,8 @@ class CudaRunner(Runner):
                 self.graphs[route] = captured(partial(self._run, route))
                 inputs, logits = self.graphs[route].outputs
                 for cuts in (False, True):
-                    self._samplers[route.shape, cuts] = captured(partial(self._sample, logits, inputs, cuts=cuts))
+                    if (route.shape, cuts) not in self._samplers:
+                        self._samplers[route.shape, cuts] = captured(partial(self._sample, logits, inputs, cuts=cuts))
         for route, graph in self.graphs.items():  # The first replay uploads a graph, which takes milliseconds.
             self._send([], route.shape)
             graph.replay()
