@@ -2,8 +2,8 @@
 
     python -m benchmarks.llmeng_kernels MODEL_FOLDER PART ...
 
-The parts are attention, fp8-attention, fp8-products, gate, sampling, megakernel and fp8-megakernel. Several of
-these can run at once: they compile side by side, and take turns on the GPU.
+The parts are attention, fp8-attention, fp8-products, experts, fp8-experts, fp8-block-experts, gate, sampling,
+megakernel and fp8-megakernel. Several of these can run at once: they compile side by side, and take turns on the GPU.
 """
 
 import fcntl
@@ -156,6 +156,25 @@ def fp8_products(config: ModelConfig) -> None:
     compare(cases)
 
 
+def experts(config: ModelConfig, stored: WeightFormat = PLAIN) -> None:
+    """A layer's mixture, from its norm to the residual. The router spreads the tokens evenly."""
+    assert config.experts
+    fast, reader = triton_ops(stored, usual_cache(config), ROWS).products, Reader(random_source("cuda"), stored)
+    assert isinstance(fast, products.TritonProducts)
+    gate_up, down = (reader.matrix("", projections(config)[name]) for name in ("gate_up", "down"))
+    router, norm = noise(config.experts.count, config.hidden) / config.hidden**0.5, noise(config.hidden)
+
+    def add(x: torch.Tensor, hopper: object) -> None:
+        vars(fast.experts).update(hopper=hopper)
+        fast.add_experts(x, x, norm, router, gate_up, down)
+
+    cases: dict[str, Callable[[], object]] = {}
+    for tokens in (1, 4, 16, 64, 256, 1024, 2048, 8192):
+        cases[f"{tokens} tokens"] = partial(add, x := noise(tokens, config.hidden), vars(fast.experts)["hopper"])
+        cases[f"{tokens} tokens in Triton"] = partial(add, x, {})
+    compare(cases)
+
+
 def gate(config: ModelConfig) -> None:
     fast = products.TritonProducts(config, PLAIN, Device.named("cuda"))
     gate_up = noise(2 * config.mlp, config.hidden) / config.hidden**0.5
@@ -224,6 +243,9 @@ if __name__ == "__main__":
         "attention": attention,
         "fp8-attention": partial(attention, kind=Fp8Cache),
         "fp8-products": fp8_products,
+        "experts": experts,
+        "fp8-experts": partial(experts, stored=Fp8(torch.bfloat16, "cuda", rounds_inputs=True)),
+        "fp8-block-experts": partial(experts, stored=Fp8(torch.bfloat16, "cuda", 128, rounds_inputs=True)),
         "gate": gate,
         "sampling": sampling,
         "megakernel": time_megakernel,

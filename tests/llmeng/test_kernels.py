@@ -106,6 +106,7 @@ def test_fused_gated_linear(make_config, both_ops):
         (Experts(6, 2, False), 128, 40, [1, 20], torch.float32),
         (Experts(3, 3, True), 72, 136, [9, 57], torch.float16),
         pytest.param(Experts(128, 8, True), 2048, 768, [1, 7, 127, 300, 8192], torch.bfloat16, marks=ON_GPU),
+        pytest.param(Experts(37, 3, True), 256, 128, [1, 64, 65, 128, 129, 2000], torch.bfloat16, marks=ON_GPU),
     ],
 )
 def test_experts(make_config, both_ops, experts, hidden, mlp, counts, dtype):
@@ -123,6 +124,7 @@ def test_experts(make_config, both_ops, experts, hidden, mlp, counts, dtype):
         real = ~x[:, 0].isnan()
         result = fast.add_experts(residual, x, None, router, Matrix.of(gate_up), Matrix.of(down))
         assert_close(result[real], expected[real], dtype)
+    assert all(kernel.built for kernel in fast.experts.hopper.values())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -193,7 +195,7 @@ def test_attention_within_a_window(make_config, both_ops, dim, window, kind):
             cache[:, :, block * BLOCK : (block + 1) * BLOCK].view(torch.uint8).fill_(0xFF)
     for padding in (0, 3):
         assert_close(fast.attend(queries, cache, upload(batch, padding), window)[:tokens], expected, dtype)
-    assert all(each._kernel for each in [fast.hopper_prefills.get(window)] if each)
+    assert all(each.kernel.built for each in [fast.hopper_prefills.get(window)] if each)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

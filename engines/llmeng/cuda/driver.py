@@ -2,7 +2,10 @@
 
 import ctypes
 import importlib
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +60,11 @@ def compile_cubin(source: Path, constants: dict[str, float]) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def tensor_map(matrix: Tensor, lines: int) -> Any:
-    """Lets the copy engine read so many lines of 128 bytes at a time, swizzled for the tensor cores."""
+def tensor_map(matrix: Tensor, lines: int, fetch: int = 128) -> Any:
+    """Lets the copy engine read so many lines of 128 bytes at a time, swizzled for the tensor cores.
+
+    For each line, the L2 cache gets `fetch` bytes from memory: 128 or 256.
+    """
     driver = _bindings("driver")
     small, large, kinds = driver.cuuint32_t, driver.cuuint64_t, driver.CUtensorMapDataType
     return _call(
@@ -72,13 +78,13 @@ def tensor_map(matrix: Tensor, lines: int) -> Any:
         [small(1), small(1)],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
 
 
 class Kernel:
-    """A compiled kernel with one block on each multiprocessor. Its arguments are tensors, integers and tensor maps."""
+    """A compiled kernel with one block on each multiprocessor. It takes tensors or None, integers and tensor maps."""
 
     def __init__(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> None:
         self._driver = driver = _bindings("driver")
@@ -98,11 +104,47 @@ class Kernel:
         """For blocks that wait for each other. The driver starts all of them together, or refuses the launch."""
         _call(self._driver.cuLaunchCooperativeKernel, *self._launch_arguments(arguments))
 
+    def launch_early(self, *arguments: Any) -> None:
+        """It may start while the kernel before it runs, and must wait for that one as `kernels.wait_for_input` does."""
+        driver, config, early = self._driver, self._driver.CUlaunchConfig(), self._driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        function, *geometry, config.sharedMemBytes, config.hStream, packed = self._launch_arguments(arguments)
+        config.gridDimX, config.gridDimY, config.gridDimZ = geometry[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = geometry[3:]
+        config.attrs, config.numAttrs = [early], 1
+        _call(driver.cuLaunchKernelEx, config, function, packed, 0)
+
     def _launch_arguments(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        values = tuple(each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
-        types = tuple(
-            ctypes.c_void_p if isinstance(each, Tensor) else ctypes.c_int if isinstance(each, int) else None
-            for each in arguments
-        )
+        values, types = zip(*map(_typed, arguments), strict=True)
         stream = self._driver.CUstream(torch.cuda.current_stream().cuda_stream)
         return self._function, *self._geometry, stream, (values, types)
+
+
+def _typed(argument: Any) -> tuple[Any, type | None]:
+    if argument is None or isinstance(argument, Tensor):
+        return 0 if argument is None else argument.data_ptr(), ctypes.c_void_p
+    return argument, ctypes.c_int if isinstance(argument, int) else None
+
+
+class OptionalKernel:
+    """A faster way to do what a Triton kernel does, which is compiled in the background.
+
+    `kernels/NAME.cu` has a kernel of that name, for three warpgroups and all of a multiprocessor's shared memory.
+    """
+
+    THREADS, SHARED_BYTES = 384, 227 * 1024
+
+    def __init__(self, name: str, constants: dict[str, float]) -> None:
+        self._name = name
+        source, pool = Path(__file__).parent / "kernels" / f"{name}.cu", ThreadPoolExecutor(1)
+        self._cubin = pool.submit(compile_cubin, source, constants | {"SHARED_BYTES": self.SHARED_BYTES})
+        pool.shutdown(wait=False)
+
+    @cached_property
+    def built(self) -> Kernel | None:
+        try:
+            return Kernel(self._cubin.result(), self._name, self.THREADS, self.SHARED_BYTES)
+        except CudaError as error:
+            print(f"llmeng: using a slower kernel than {self._name}.cu: {error}", file=sys.stderr)
+            return None

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engines.llmeng.config import Experts
+from engines.llmeng.config import ModelConfig
 from engines.llmeng.cuda.device import Device
+from engines.llmeng.cuda.driver import OptionalKernel, tensor_map
 from engines.llmeng.cuda.kernels import experts as kernels
 from engines.llmeng.model.matrices import Matrix
 
@@ -27,27 +28,41 @@ TILES = {
     4: {0: {"M": 16, "N": 64, "K": 128, "num_warps": 4, "num_stages": 4}},  # Larger ones overflow shared memory.
 }
 COMBINE_BLOCK = 512
+HOPPER_FROM = 32  # pairs. With fewer, the large tiles of kernels/experts.cu leave most of the GPU idle.
 
 
 class Routing(NamedTuple):
     lists: Tensor  # [experts, tokens]: the pairs that each expert has
     shares: Tensor  # [pairs]
-    dtype: torch.dtype  # of the results
 
 
 class ExpertKernels:
-    """A layer calls `route`, `multiply` twice, and `combine`."""
+    """A layer calls `route`, `multiply` twice, and `combine`.
 
-    def __init__(self, experts: Experts, device: Device) -> None:
-        self._experts = experts
-        self._early = device.early
+    `dtype` is that of activations. FP8 weights have a scale for each row, or with `group` for each so many columns.
+    """
+
+    def __init__(
+        self, config: ModelConfig, device: Device, dtype: torch.dtype, weight_bytes: int, group: int = 0
+    ) -> None:
+        assert config.experts
+        self._experts = experts = config.experts
+        self._early, self._dtype, self._tiles, self._group = device.early, dtype, TILES[weight_bytes], group
         padded = next_power_of_2(experts.count)
         self._sizes = {"EXPERTS": experts.count, "EXPERTS_PAD": padded, "ACTIVE": experts.active}
         self._counts = torch.zeros(padded * kernels.APART.value, dtype=torch.int32, device=device.name)
 
-    def token_counts(self, weight_bytes: int) -> list[int]:
+        suits = device.hopper and dtype == torch.bfloat16 and group in (0, 128)
+        constants = self._sizes | {"APART": kernels.APART.value, "BITS": 8 * weight_bytes, "GROUPED": int(bool(group))}
+        self.hopper = {  # by whether the product is gated
+            gated: OptionalKernel("experts", {**constants, "ROWS": rows, "DEPTH": depth, "GATED": int(gated)})
+            for gated, rows, depth in [(True, 2 * config.mlp, config.hidden), (False, config.hidden, config.mlp)]
+            if suits and rows % 256 == 0 and depth * weight_bytes % 128 == 0
+        }
+
+    def token_counts(self) -> list[int]:
         """One for each size of tile."""
-        return [max(1, cdiv(least * self._experts.count, self._experts.active)) for least in TILES[weight_bytes]]
+        return [max(1, cdiv(least * self._experts.count, self._experts.active)) for least in self._tiles]
 
     def route(self, logits: Tensor) -> Routing:
         tokens, experts = len(logits), self._experts
@@ -57,16 +72,20 @@ class ExpertKernels:
             self._counts, lists, shares, logits, tokens, **self._sizes, RENORMALIZE=experts.renormalize, num_warps=1,
             **self._early,
         )  # fmt: skip
-        return Routing(lists, shares, logits.dtype)
+        return Routing(lists, shares)
 
-    def multiply(self, routing: Routing, x: Matrix, weights: Matrix, *, gated: bool = False, group: int = 0) -> Tensor:
-        """A row for each pair. `x` is in the weights' format, but with one scale for a row where they have `group`."""
+    def multiply(self, routing: Routing, x: Matrix, weights: Matrix, *, gated: bool = False) -> Tensor:
+        """A row for each pair. `x` is in the weights' format, but in FP8 always with one scale for a row."""
         (count, tokens), pairs = routing.lists.shape, len(routing.shares)
-        tiles, rows = TILES[weights.values.itemsize], len(weights) // count
+        tiles, group, rows = self._tiles, self._group, len(weights) // count
+        out = x.values.new_empty(pairs, rows // 2 if gated else rows, dtype=self._dtype)
+        if pairs >= HOPPER_FROM and gated in self.hopper and (kernel := self.hopper[gated].built):
+            boxes = tensor_map(weights.values, 128, fetch=256)
+            kernel.launch_early(out, x.values, x.scales, weights.scales, self._counts, routing.lists, tokens, boxes)
+            return out
         tile = tiles[max(least for least in tiles if least * count <= pairs)]
         if group:
             tile = tile | {"K": group, "N": min(tile["N"], 128)}  # A group's products take registers of their own.
-        out = x.values.new_empty(pairs, rows // 2 if gated else rows, dtype=routing.dtype)
         kernels.multiply[cdiv(rows, tile["N"]), min(pairs, pairs // tile["M"] + count)](
             out, x.values, x.scales, weights.values, weights.scales, self._counts, routing.lists, tokens, **self._sizes,
             ROWS=rows, DEPTH=weights.columns, GATED=gated, GROUPED=bool(group), STAGES=tile["num_stages"], **tile,

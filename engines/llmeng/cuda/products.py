@@ -24,12 +24,15 @@ class TritonProducts(Products):
     def __init__(self, config: ModelConfig, weight_format: WeightFormat, device: Device) -> None:
         super().__init__(config, weight_format)
         self.device = device
-        self.experts = ExpertKernels(config.experts, device) if config.experts else None
+        self.experts = self.expert_kernels() if config.experts else None
         aligned = math.gcd(config.hidden, config.mlp, config.experts.shared_mlp if config.experts else 0) % 8 == 0
         self._fuses_gate = device.hopper and weight_format.dtype.itemsize == 2 and aligned and not self.gelu
 
+    def expert_kernels(self) -> ExpertKernels:
+        return ExpertKernels(self.config, self.device, self.format.dtype, self.format.dtype.itemsize)
+
     def token_counts(self) -> list[int]:
-        return self.experts.token_counts(self.format.dtype.itemsize) if self.experts else [1]
+        return self.experts.token_counts() if self.experts else [1]
 
     def norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         if weight is None:

@@ -8,6 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engines.llmeng.config import ModelConfig
 from engines.llmeng.cuda.device import Device
+from engines.llmeng.cuda.experts import ExpertKernels
 from engines.llmeng.cuda.kernels.products import MAX_SPLITS
 from engines.llmeng.cuda.products import TritonProducts
 from engines.llmeng.fp8 import kernels
@@ -41,11 +42,14 @@ class Fp8Products(TritonProducts):
         self._splits_done = torch.zeros(device.processors, dtype=torch.int32, device=device.name)
         self._blocks = BlockProducts(weight_format.dtype) if weight_format.group and device.hopper else None
 
+    def expert_kernels(self) -> ExpertKernels:
+        return ExpertKernels(self.config, self.device, self.format.dtype, E4M3.itemsize, self.format.group)
+
     def token_counts(self) -> list[int]:
         matrices = [*projections(self.config).values(), *extra_projections(self.config)]
         counts = range(SETTLED + 1, max(NARROW_TOKENS), -64)
         fewest = {(each.rows, self._wide_cost(n, each.rows)): n for each in matrices for n in counts}
-        return [*NARROW_TOKENS, *fewest.values(), *(self.experts.token_counts(1) if self.experts else ())]
+        return [*NARROW_TOKENS, *fewest.values(), *(self.experts.token_counts() if self.experts else ())]
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Tensor | None = None) -> Tensor:
         rounded = self.quantize(x, norm)
@@ -66,12 +70,12 @@ class Fp8Products(TritonProducts):
     def add_experts(
         self, residual: Tensor, x: Tensor, norm: Tensor | None, router: Tensor, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        experts, group = self.experts, self.format.group
+        experts = self.experts
         assert experts
         rounded = self.quantize(x, norm, normed := torch.empty_like(x))
         routing = experts.route(functional.linear(normed, router))
-        rounded = self.quantize(experts.multiply(routing, rounded, gate_up, gated=True, group=group))
-        return experts.combine(routing, residual, experts.multiply(routing, rounded, down, group=group))
+        rounded = self.quantize(experts.multiply(routing, rounded, gate_up, gated=True))
+        return experts.combine(routing, residual, experts.multiply(routing, rounded, down))
 
     def quantize(self, x: Tensor, norm: Tensor | None = None, normed: Tensor | None = None) -> Matrix:
         """`x` after its norm, in FP8. `normed`, if given, gets it unrounded."""

@@ -140,6 +140,8 @@ def test_fp8_experts(experts, hidden, mlp, counts, group, dtype, device, product
     reference = Products(ops.config, Fp8(torch.float32, device, group, rounds_inputs=True))
     gate_up = fp8_matrix(ops.format, experts.count * 2 * mlp, hidden)
     down = fp8_matrix(ops.format, experts.count * hidden, mlp)
+    if group:  # A block of zeros may have a scale of 0.
+        gate_up.values.view(torch.uint8)[:128, 128:256], gate_up.scales[:128, 1] = 0, 0
     router = torch.eye(experts.count, hidden, device=device)  # Rounding must not change the choice.
     for tokens in counts:
         x = torch.randn(tokens, hidden, device=device).to(dtype)
@@ -147,6 +149,33 @@ def test_fp8_experts(experts, hidden, mlp, counts, group, dtype, device, product
         expected = reference.add_experts(torch.zeros_like(x).float(), x.float(), None, router, gate_up, down)
         result = ops.add_experts(torch.zeros_like(x), x, None, router.to(dtype), gate_up, down)
         assert worst_error(result, expected) < 0.04  # Rounding to 16 bits between the products flips some codes.
+    assert all(kernel.built for kernel in ops.experts.hopper.values())
+
+
+@pytest.mark.parametrize("group", [pytest.param(group, marks=ON_GPU) for group in (0, 128)])
+@pytest.mark.parametrize(("count", "hidden", "mlp"), [(37, 256, 128), (8, 4608, 384), (512, 512, 128)])
+def test_each_product_of_fp8_experts(count, hidden, mlp, group, device, products, worst_error):
+    """Nothing is rounded on the way, so the bound is tight. Expert 0 gets every token, which sets its tiles' sizes."""
+    stored = Fp8(torch.bfloat16, device, group, rounds_inputs=True)
+    experts = products(stored, hidden=hidden, mlp=mlp, experts=Experts(count, 3, True)).experts
+    exact, rows = Fp8(torch.float32, device, group), Fp8(torch.float32, device)
+    gate_up, down = fp8_matrix(stored, count * 2 * mlp, hidden), fp8_matrix(stored, count * hidden, mlp)
+    for tokens in (11, 64, 65, 128, 129, 2000):
+        logits = torch.randn(tokens, count, device=device)
+        logits[:, 0] = 9
+        chosen, routing = logits.topk(3).indices.flatten(), experts.route(logits)
+        for matrix, gated in [(gate_up, True), (down, False)]:
+            x = Matrix(matrix.columns, *quantize(torch.randn(tokens * (1 if gated else 3), matrix.columns).to(device)))
+            inputs, weights = rows.expand(x).repeat_interleave(3 if gated else 1, 0), exact.expand(matrix).chunk(count)
+            expected = inputs.new_empty(len(chosen), len(weights[0]))
+            for expert, own in enumerate(weights):
+                expected[chosen == expert] = inputs[chosen == expert] @ own.T
+            if gated:
+                expected = torch.nn.functional.silu(expected[:, :mlp]) * expected[:, mlp:]
+            result = experts.multiply(routing, x, matrix, gated=gated)
+            assert worst_error(result, expected) < 0.015
+        experts.combine(routing, result.new_zeros(tokens, hidden), result)
+    assert all(kernel.built for kernel in experts.hopper.values())
 
 
 @pytest.mark.parametrize(("bits", "head_dim", "heads", "kv_heads"), [(4, 128, 3, 1), (2, 64, 2, 2)])

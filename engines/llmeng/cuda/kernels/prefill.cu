@@ -8,21 +8,17 @@
 // Unless WINDOW is 0, a query sees only so many keys, its own included.
 
 #include "common.cuh"
+#include "tensor_cores.cuh"
 
 constexpr int DIM = 128, PAGE = 64, SPAN = 2 * PAGE;  // A span of keys is as long as a tile of queries.
 constexpr int GROUP = HEADS / KV_HEADS, QKV = (HEADS + 2 * KV_HEADS) * DIM, HEAD_BYTES = DIM * CACHE_BITS / 8;
 static_assert(TILE == SPAN);
 
-// 128 lines of a head, as the tensor cores read them: the first 64 columns of all lines, and then the last 64. In each
-// half, a line's eight cells of 16 bytes are permuted by the line's number.
+// 128 lines of a head, as the tensor cores read them: the first 64 columns of all lines, and then the last 64.
 constexpr int HALF = SPAN * 128, PANEL = 2 * HALF;
-inline u32 cell_in_panel(int line, int cell) { return cell / 8 * HALF + line * 128 + (cell % 8 ^ line % 8) * 16; }
+inline u32 cell_in_panel(int line, int cell) { return cell / 8 * HALF + cell_in_lines(line, cell % 8); }
 
 enum Panel { QUERIES, KEYS, VALUES = KEYS + 2, RESULTS = VALUES + 3 };
-
-struct alignas(64) TensorMap {
-  char opaque[128];
-};
 
 struct Shared {
   char panels[RESULTS + 1][PANEL];
@@ -97,25 +93,19 @@ struct Loader {
   template <int STRIDE, class R> inline void copy(R& ring, const Lines& lines, long long deadline) {
     u32 target = ring.await_drained(deadline) + cell_in_panel(line, cell);
     UNROLL for (int i = 0; i < 16; i++)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   ::"r"(target + i * 1024), "l"(lines.halves[i / 8] + i % 8 * 8 * STRIDE),
-                     "r"(i * 8 < lines.present ? 16 : 0) : "memory");
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
-                 ::"r"(address(&shared.filled[ring.index()])) : "memory");
+      copy_cell(target + i * 1024, lines.halves[i / 8] + i % 8 * 8 * STRIDE, i * 8 < lines.present);
+    arrive_after_cells(address(&shared.filled[ring.index()]));
     ring.turn++;
   }
 
-  // A whole span, by the copy engine, which permutes the cells itself.
+  // A whole span, by the copy engine.
   template <class R> inline void copy_span(R& ring, const Task& task, bool is_values, int start, long long deadline) {
     int part = threadIdx.x % 128 / 32, block = __ldg(tables + task.table + start / PAGE + part % 2);  // a warp's box
     u32 target = ring.await_drained(deadline) + part / 2 * HALF + part % 2 * PAGE * 128;
     u32 filled = address(&shared.filled[ring.index()]);
     if (threadIdx.x % 32 == 0)
-      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%1], %5;"
-                   "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                   "[%0], [%2, {%3, %4}], [%1];"
-                   ::"r"(target), "r"(filled), "l"(boxes), "r"(part / 2 * 64),
-                     "r"((is_values * KV_HEADS + task.head / GROUP) * slots + block * PAGE), "n"(PANEL / 4) : "memory");
+      copy_box<PANEL / 4>(target, filled, boxes, part / 2 * 64,
+                          (is_values * KV_HEADS + task.head / GROUP) * slots + block * PAGE);
     arrive(filled);
     ring.turn++;
   }
@@ -161,30 +151,15 @@ struct Loader {
   }
 };
 
-// A warpgroup's 64 x 128 sums. Entry i of lane l is in row l / 4 + 8 (i / 2 % 2) of its warp's 16, and in column
-// 8 (i / 4) + 2 (l % 4) + i % 2.
 typedef float Sums[64];
-#define EIGHT(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), \
-                    "+f"(s[i + 6]), "+f"(s[i + 7])
-#define SUMS(s) \
-  EIGHT(s, 0), EIGHT(s, 8), EIGHT(s, 16), EIGHT(s, 24), EIGHT(s, 32), EIGHT(s, 40), EIGHT(s, 48), EIGHT(s, 56)
-#define WGMMA                                                                                                   \
-  "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, "   \
-  "%12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, "   \
-  "%33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, "   \
-  "%54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-
-// An operand in a panel: eight lines take 1,024 bytes, and the other half of the columns is HALF further on.
-inline unsigned long long describe(u32 start) {
-  return 1ull << 62 | (1024ull / 16) << 32 | (u32)(HALF / 16 << 16 | start / 16 % 16384);
-}
+#define WGMMA "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SUM_NAMES "}, "
 
 inline void start_scores(Sums& scores, u32 queries, u32 keys) {
   asm volatile("wgmma.fence.sync.aligned;" : SUMS(scores)::"memory");
   UNROLL for (int k = 0; k < DIM / 16; k++) {
     int offset = (k / 4 * HALF + k % 4 * 32) / 16;
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;" WGMMA "%64, %65, adds, 1, 1, 0, 0; }"
-                 : SUMS(scores) : "l"(describe(queries) + offset), "l"(describe(keys) + offset), "r"(k));
+                 : SUMS(scores) : "l"(describe<HALF>(queries) + offset), "l"(describe<HALF>(keys) + offset), "r"(k));
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -194,7 +169,7 @@ inline void start_weighing(Sums& totals, const u32 (&shares)[32], u32 values) {
   UNROLL for (int k = 0; k < SPAN / 16; k++)
     asm volatile(WGMMA "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                  : SUMS(totals) : "r"(shares[4 * k]), "r"(shares[4 * k + 1]), "r"(shares[4 * k + 2]),
-                   "r"(shares[4 * k + 3]), "l"(describe(values) + k * 16 * 128 / 16));
+                   "r"(shares[4 * k + 3]), "l"(describe<HALF>(values) + k * 16 * 128 / 16));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -294,10 +269,6 @@ struct Worker {
     values.release();
     store(totals, task);
   }
-
-  static inline void fence_for_tensor_cores() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
 };
 
 template <class Role> inline void run_tasks(Role role, const int* rows, const int* tiles, int tile_count) {
@@ -312,15 +283,12 @@ template <class Role> inline void run_tasks(Role role, const int* rows, const in
 extern "C" __global__ void __launch_bounds__(384, 1) prefill(
     bf16* out, const bf16* qkv, const char* cache, const int* rows, const int* tiles, const int* tables, int tile_count,
     int slots, const __grid_constant__ TensorMap boxes) {
-  if (threadIdx.x < RESULTS) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 128;" ::"r"(address(&shared.filled[threadIdx.x])));
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 8;" ::"r"(address(&shared.drained[threadIdx.x])));
-  }
+  if (threadIdx.x < RESULTS) init_barriers(&shared.filled[threadIdx.x], &shared.drained[threadIdx.x]);
   __syncthreads();
   if (threadIdx.x >= 256) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CACHE_BITS == 8 ? 104 : 56));
     run_tasks(Loader{qkv, cache, &boxes, tables, slots}, rows, tiles, tile_count);
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_cells();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CACHE_BITS == 8 ? 200 : 224));
     run_tasks(Worker{out}, rows, tiles, tile_count);
