@@ -3,6 +3,8 @@ engines:
   - llmeng
   - {engine: llmeng, label: llmeng-fp8-cache, settings: {kv_cache: fp8}}
   - vllm
+  # The setting that won the tuning at the small shape.
+  - {engine: vllm, label: vllm-large-steps, settings: {max_batch_tokens: 32768, api_server_count: 4}}
 models: Qwen/Qwen3-8B
 settings: {dummy_weights: true, dtype: bfloat16, quantization: fp8, max_context: 4096}
 repeats: 1
