@@ -4,4 +4,4 @@ models: Qwen/Qwen3-8B
 settings: {dummy_weights: true, dtype: bfloat16, max_context: 32768}
 repeats: 1
 loads:
-  - {data: "input=100-4000:output=20-300", rate_type: poisson, rate: 8, requests: 200, warmup: 8}
+  - {data: "input=100-4000:output=20-300", rate_type: poisson, rate: 8, requests: 128, warmup: 4}
