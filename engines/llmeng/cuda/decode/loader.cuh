@@ -34,10 +34,8 @@ struct Loader {
                    ::"r"(line), "l"(stage.line), "r"(stage.bytes), "r"(filled) : "memory");
     UNROLL for (int each = 0; each < SCALES; each++)
       if (each * 32 + lane < STAGE_SCALES && each % LOADERS == own)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-                     ::"r"(address(&shared.scales[next.stage * STAGE_SCALES + each * 32 + lane])),
-                       "l"(stage.scales[each]) : "memory");
-    if (STAGE_SCALES) asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled) : "memory");
+        copy_word(address(&shared.scales[next.stage * STAGE_SCALES + each * 32 + lane]), stage.scales[each]);
+    if (STAGE_SCALES) arrive_after_copies(filled);
     next.advance();
   }
 

@@ -59,10 +59,6 @@ struct Tile {
   inline int pair(int line) const { return line < count ? __ldcg(pairs + line) : 0; }
 };
 
-inline void copy_word(u32 target, const float* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
-}
-
 inline int source_of(int pair) { return GATED ? (u32)pair / ACTIVE : pair; }
 
 // Thread t has cell t % 8 of lines t / 8, t / 8 + 16 and so on.
@@ -87,7 +83,7 @@ struct Loader {
         copy_cell(own + i * 16 * 128, columns + (long long)source_of(pairs[i]) * ROW_BYTES, line + 16 * i < tile.count);
       if (BITS == 8 && k == TURNS - 1)
         copy_word(address(shared.input_scales[turn % STAGES] + threadIdx.x % 128), x_scales + source_of(scaled_pair));
-      arrive_after_cells(filled);
+      arrive_after_copies(filled);
     }
   }
 };

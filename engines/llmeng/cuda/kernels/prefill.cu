@@ -94,7 +94,7 @@ struct Loader {
     u32 target = ring.await_drained(deadline) + cell_in_panel(line, cell);
     UNROLL for (int i = 0; i < 16; i++)
       copy_cell(target + i * 1024, lines.halves[i / 8] + i % 8 * 8 * STRIDE, i * 8 < lines.present);
-    arrive_after_cells(address(&shared.filled[ring.index()]));
+    arrive_after_copies(address(&shared.filled[ring.index()]));
     ring.turn++;
   }
 

@@ -39,10 +39,6 @@ inline void copy_cell(u32 target, const void* source, bool present = true) {
                : "memory");
 }
 
-inline void arrive_after_cells(u32 filled) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled) : "memory");
-}
-
 inline void await_cells() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // For a slot that a loader warpgroup fills, and the eight warps of two worker warpgroups drain.
